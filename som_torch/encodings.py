@@ -1,0 +1,42 @@
+"""What a map returns for its input."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from som_torch import functional
+from som_torch.kernels import reference
+
+OUTPUTS = ("winner", "prototype", "distance", "soft", "triangle", "threshold")
+
+
+def prototypes(x: Tensor, weight: Tensor, winners: Tensor) -> Tensor:
+    """The winners' weights, with a gradient that passes straight through to `x`."""
+    chosen = torch.where(winners[:, None] < 0, math.nan, weight.detach()[winners])
+    if not x.is_floating_point():
+        return chosen
+    x = torch.where(x.isfinite(), x, 0)
+    return chosen.to(x.dtype) + (x - x.detach())
+
+
+def filters(weight: Tensor, distance: functional.Distance) -> Tensor:
+    """What the threshold code multiplies by: the weights, at unit length on a cosine map."""
+    return reference.directions(weight)[:, :-1].to(weight.dtype) if distance.angular else weight
+
+
+def codes(
+    output: str, x: Tensor, weight: Tensor, distance: functional.Distance, parameter: float
+) -> Tensor:
+    """The output with one value (for ``"threshold"``, two) for each unit."""
+    if output == "threshold":
+        usable = reference.usable_rows(x, distance.masked)[:, None]
+        rows = functional.as_float(torch.where(x.isfinite(), x, 0))
+        # A copy, because the update that follows must not change what backward reads.
+        values = F.linear(rows, filters(weight.detach(), distance).to(rows.dtype, copy=True))
+        values = torch.where(usable, values, math.nan)
+    else:
+        values = functional.distances(x, weight, distance)
+    dtype = x.dtype if x.is_floating_point() else weight.dtype
+    return reference.encode(output, values, parameter).to(dtype)

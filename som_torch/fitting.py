@@ -1,0 +1,137 @@
+"""The three training rules, as loops over a `Source`."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from som_torch import functional
+from som_torch.checks import check_count
+from som_torch.distributed import all_sum
+from som_torch.grid import Grid
+from som_torch.kernels.reference import widest
+from som_torch.neighborhood import Profile
+from som_torch.schedule import Schedule, Span
+from som_torch.source import Block, Source
+
+RULES = ("batch", "minibatch", "online")
+FINAL_SIGMA = 0.7
+BATCH_EPOCHS = 30
+MINIBATCH_STEPS = 1000
+ONLINE_STEPS_PER_UNIT = 500
+LEARNING_RATES = {"batch": (1.0, 1.0), "minibatch": (0.5, 0.005), "online": (0.5, 0.01)}
+
+Epoch = tuple[Tensor, Tensor]
+"""The weights after a pass, and the weighted sum of winners' distances and of rows in it."""
+
+
+def plan(
+    rule: str,
+    grid: Grid,
+    per_epoch: int,
+    epochs: int | None,
+    lr: Span | None,
+    sigma: Span | None,
+    schedule: Schedule | None,
+) -> tuple[Schedule, int]:
+    """The schedule and the number of updates, from whatever the caller chose."""
+    if schedule is not None:
+        if not isinstance(schedule, Schedule):
+            raise TypeError(f"schedule must be a Schedule, got {schedule!r}")
+        if (epochs, lr, sigma) != (None, None, None):
+            raise ValueError("a schedule sets epochs, lr and sigma; pass either it or them")
+        return schedule, schedule.steps
+    if rule == "batch" and lr is not None:
+        raise ValueError(f"the batch rule has no learning rate, got lr={lr!r}")
+    if epochs is None:
+        wanted = {"batch": BATCH_EPOCHS, "minibatch": MINIBATCH_STEPS}
+        epochs = -(-wanted.get(rule, ONLINE_STEPS_PER_UNIT * grid.units) // per_epoch)
+    steps = check_count("epochs", epochs, least=0) * per_epoch
+    lr = LEARNING_RATES[rule] if lr is None else lr
+    sigma = (max(grid.radius, FINAL_SIGMA), FINAL_SIGMA) if sigma is None else sigma
+    # One step fewer, so that the last update runs at the end values.
+    return Schedule.geometric(max(1, steps - 1), lr, sigma), steps
+
+
+@dataclass
+class Fit:
+    """One call of `fit`. Each rule yields an `Epoch` for every pass and changes no module."""
+
+    source: Source
+    grid: Grid
+    profile: Profile
+    distance: functional.Distance
+    schedule: Schedule
+    steps: int
+    per_epoch: int
+    batch_size: int
+    shuffle: bool
+    generator: torch.Generator | None
+    group: Any
+
+    def batch(self, weight: Tensor) -> Iterator[Epoch]:
+        sigmas = self.schedule.at(torch.arange(self.steps, device=weight.device))[1]
+        lr = sigmas.new_full((), math.inf)
+        for sigma in sigmas:
+            blocks = self.source.blocks(None, False, None)
+            weight, error = self._step(weight, blocks, lr, sigma)
+            yield weight, error
+
+    def minibatch(self, weight: Tensor) -> Iterator[Epoch]:
+        for first in range(0, self.steps, self.per_epoch):
+            blocks = self.source.blocks(self.batch_size, self.shuffle, self.generator)
+            errors = weight.new_zeros(2, dtype=widest(weight.device))
+            for start in range(first, min(first + self.per_epoch, self.steps), 1024):
+                stop = min(start + 1024, first + self.per_epoch, self.steps)
+                rates = self.schedule.at(torch.arange(start, stop, device=weight.device))
+                for lr, sigma in zip(*rates, strict=True):
+                    # A process whose shard has run out still takes part, with nothing.
+                    weight, error = self._step(weight, itertools.islice(blocks, 1), lr, sigma)
+                    errors += error
+            yield weight, errors
+
+    def online(self, weight: Tensor) -> Iterator[Epoch]:
+        # Small steps vanish in float32, and one flipped near-tie changes all that follows.
+        maps = weight.to(widest(weight.device))[None]
+        size = max(1, min(self.steps, (1 << 18) // weight.shape[1]))
+        done = 0
+        while done < self.steps:
+            errors, before = maps.new_zeros(2), done
+            for block in self.source.blocks(size, self.shuffle, self.generator):
+                rows, weights = block.take(slice(self.steps - done))
+                lr, sigma = self.schedule.at(torch.arange(len(rows), device=rows.device) + done)
+                lr = lr if weights is None else lr * weights
+                maps, _, gaps = functional.scan(
+                    maps, rows[None], lr, sigma, self.grid, self.profile, self.distance
+                )
+                errors += _error(gaps[0], weights)
+                done += len(rows)
+                if done == self.steps:
+                    break
+            if done == before:
+                raise ValueError("the data gave no rows when it was read again")
+            yield maps[0], errors
+
+    def _step(self, weight: Tensor, blocks: Iterator[Block], lr: Tensor, sigma: Tensor) -> Epoch:
+        totals, error = self._totals(weight, next(blocks, Block(weight[:0], None)))
+        for block in blocks:
+            more = self._totals(weight, block)
+            totals += more[0]
+            error += more[1]
+        totals = all_sum(totals, self.group)
+        return functional.pull(weight, totals, lr, sigma, self.grid, self.profile), error
+
+    def _totals(self, weight: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+        rows, weights = block
+        winners, gaps = functional.nearest(rows, weight, self.distance)
+        totals = functional.unit_totals(rows, winners, weights, len(weight), self.distance.masked)
+        return totals, _error(gaps, weights)
+
+
+def _error(gaps: Tensor, weights: Tensor | None) -> Tensor:
+    pairs = torch.stack([gaps, gaps * 0 + 1]).to(widest(gaps.device))
+    return (pairs if weights is None else pairs * weights).nansum(1)

@@ -1,0 +1,133 @@
+"""The map's mathematics on tensors, over the kernels. Nothing here waits for the device."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from som_torch import kernels
+from som_torch.grid import Grid
+from som_torch.kernels.reference import block_rows, directions, usable_rows, widest
+from som_torch.neighborhood import Profile
+
+
+class Distance(NamedTuple):
+    """A p-norm of differences; `angular` takes it between directions, `masked` skips NaN."""
+
+    p: float = 2.0
+    angular: bool = False
+    masked: bool = False
+
+
+EUCLIDEAN = Distance()
+DISTANCES = {
+    "euclidean": EUCLIDEAN,
+    "cosine": Distance(angular=True),
+    "manhattan": Distance(1.0),
+    "chebyshev": Distance(math.inf),
+}
+
+
+def as_float(x: Tensor) -> Tensor:
+    """`x` in float32, or in float64 if it needs that to stay exact."""
+    wide = x.dtype in (torch.float64, torch.int64, torch.int32)
+    return x.to(widest(x.device) if wide else torch.float32)
+
+
+def _alike(x: Tensor, weight: Tensor, distance: Distance) -> tuple[Tensor, Tensor]:
+    if distance.angular:
+        return directions(x), directions(weight)
+    x, weight = as_float(x), as_float(weight)
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return x.to(dtype), weight.to(dtype)
+
+
+def reported(norms: Tensor, distance: Distance) -> Tensor:
+    """Between unit vectors, half the squared norm is 1 - cos."""
+    return norms.square() / 2 if distance.angular else norms
+
+
+def nearest(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> tuple[Tensor, Tensor]:
+    """The winner of each of ``(rows, features)`` and its distance; -1 and NaN if it has none."""
+    if torch.onnx.is_in_onnx_export():
+        least, winners = distances(x, weight, distance).min(-1)
+        return torch.where(usable_rows(x, distance.masked), winners, -1), least
+    x, weight = _alike(x.detach(), weight.detach(), distance)
+    winners, norms = kernels.nearest(x, weight, distance.p, distance.masked)
+    return winners, reported(norms, distance)
+
+
+def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tensor:
+    """``(rows, units)`` float64 distances, differentiable in `x`; NaN for a row with no winner."""
+    usable = usable_rows(x, distance.masked)[:, None]
+    present = x.isfinite()
+    x, weight = _alike(torch.where(present, x, 0).to(widest(x.device)), weight.detach(), distance)
+    # Centering also gives autograd its own copy, which a later update cannot touch.
+    center = weight[:1]
+    x, weight = x - center, weight - center
+    mask = present.to(x.dtype)
+    if distance.p == 2:
+        if distance.masked:
+            x, unit_squares = x * mask, mask @ weight.square().T
+        else:
+            unit_squares = weight.square().sum(1)
+        squares = x.square().sum(1, keepdim=True) + unit_squares - 2 * (x @ weight.T)
+        # The square root has no gradient at 0.
+        table = torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
+    elif torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export():
+        table = _by_differences(x, weight, mask, distance.p)
+    elif distance.masked:
+        step = block_rows(weight.numel())
+        parts = zip(x.split(step), mask.split(step), strict=True)
+        table = torch.cat([_by_differences(a, weight, b, distance.p) for a, b in parts])
+    else:
+        table = torch.cdist(x, weight, distance.p)
+    return torch.where(usable, reported(table, distance), math.nan)
+
+
+def _by_differences(x: Tensor, weight: Tensor, mask: Tensor, p: float) -> Tensor:
+    gaps = (x[:, None] - weight).abs() * mask[:, None]
+    return gaps.sum(-1) if p == 1 else gaps.amax(-1)
+
+
+def unit_totals(
+    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool
+) -> Tensor:
+    """Each unit's sum of the rows that it won, then their count (one a feature if `masked`).
+
+    Totals add up over batches and processes.
+    """
+    x = as_float(x.detach())
+    if not masked:
+        return kernels.unit_totals(x, winners, sample_weight, units)
+    both = torch.cat([x.nan_to_num(), x.isfinite().to(x.dtype)], 1)
+    return kernels.unit_totals(both, winners, sample_weight, units)[:, :-1]
+
+
+def pull(
+    weight: Tensor, totals: Tensor, lr: Tensor, sigma: Tensor, grid: Grid, profile: Profile
+) -> Tensor:
+    """The weights after one mini-batch step; with an infinite `lr`, one step of the batch map."""
+    lattice = grid.lattice(weight.device)
+    return kernels.pull(weight, totals, lr, sigma, *lattice, grid.period, list(profile))
+
+
+def scan(
+    weight: Tensor,
+    samples: Tensor,
+    lr: Tensor,
+    sigma: Tensor,
+    grid: Grid,
+    profile: Profile,
+    distance: Distance = EUCLIDEAN,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sequential rule for ``(maps, steps, D)`` samples over ``(maps, units, D)`` weights.
+
+    Works in the dtype of `weight`. Returns the new weights, and each step's winner and distance.
+    """
+    inputs = [tensor.to(weight) for tensor in (samples, lr, sigma, grid.positions(weight.device))]
+    weight, winners, norms = kernels.scan(
+        weight, *inputs, grid.period, list(profile), distance.p, distance.angular
+    )
+    return weight, winners, reported(norms, distance)

@@ -1,0 +1,145 @@
+"""The one dispatch point: each operation is a ``torch.library`` op that picks its back end.
+
+`reference` specifies the operations in plain torch; `cpu` (numba) and `cuda` (Triton) hold
+functions of the same names and signatures. None of them validates its input.
+"""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from som_torch.checks import check_option
+from som_torch.kernels import reference
+
+BACKENDS = ("reference", "cpu", "cuda")
+
+_forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
+# `custom_op` would import all of dynamo on its first call; a Library does not.
+_library = torch.library.Library("som_torch", "DEF")
+
+
+@contextlib.contextmanager
+def force_backend(name: str) -> Iterator[None]:
+    """Run on the ``"reference"``, ``"cpu"`` or ``"cuda"`` back end, or raise if it cannot serve."""
+    check_option("backend", name, BACKENDS)
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def pick_backend(device: torch.device) -> ModuleType:
+    """The forced back end, else the device's own, else the reference with one warning."""
+    forced = _forced.get()
+    backend = _load(forced or device.type, device)
+    if isinstance(backend, ModuleType):
+        return backend
+    if forced:
+        raise RuntimeError(f"the {forced} back end cannot serve {device}: {backend}")
+    warn_slow_path(f"the plain torch reference serves {device}, because {backend}")
+    return reference
+
+
+@functools.cache
+def warn_slow_path(reason: str) -> None:
+    """Warn once for each reason."""
+    warnings.warn(f"som_torch takes a slower path: {reason}", RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def _load(name: str, device: torch.device) -> ModuleType | str:
+    """The back end, or the reason why it cannot serve."""
+    if name not in BACKENDS:
+        return "there are no kernels for this device"
+    try:
+        backend = importlib.import_module(f"{__name__}.{name}")
+    except ImportError as error:
+        return f"its kernels do not import ({error})"
+    return backend.obstacle(device) or backend
+
+
+def _operation(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Define an op from its schema and the decorated function, which gives its output shapes."""
+    name = schema.partition("(")[0]
+
+    def run(first: Tensor, *rest: Any) -> Any:
+        # Autocast stays on inside an op, and bfloat16 products would change winners.
+        with torch.autocast(first.device.type, enabled=False):
+            return getattr(pick_backend(first.device), name)(first, *rest)
+
+    def define(fake: Callable[..., Any]) -> Any:
+        _library.define(schema)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"som_torch::{name}", fake, lib=_library)
+        return getattr(torch.ops.som_torch, name).default
+
+    return define
+
+
+@_operation("nearest(Tensor x, Tensor weight, float p, bool masked) -> (Tensor, Tensor)")
+def nearest(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], dtype=torch.int64), x.new_empty(x.shape[0])
+
+
+@_operation("unit_totals(Tensor x, Tensor winners, Tensor? sample_weight, int units) -> Tensor")
+def unit_totals(x: Tensor, _winners: Tensor, _sample_weight: Tensor | None, units: int) -> Tensor:
+    return x.new_empty((units, x.shape[1] + 1), dtype=reference.widest(x.device))
+
+
+@_operation(
+    "pull(Tensor weight, Tensor totals, Tensor lr, Tensor sigma, Tensor rows, Tensor cols,"
+    " Tensor sites, float[] period, float[] profile) -> Tensor"
+)
+def pull(weight: Tensor, *_: Any) -> Tensor:
+    return weight.new_empty(weight.shape)
+
+
+@_operation(
+    "scan(Tensor weight, Tensor samples, Tensor lr, Tensor sigma, Tensor positions,"
+    " float[] period, float[] profile, float p, bool angular) -> (Tensor, Tensor, Tensor)"
+)
+def scan(weight: Tensor, samples: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    steps = samples.shape[:2]
+    winners = samples.new_empty(steps, dtype=torch.int64)
+    return weight.new_empty(weight.shape), winners, samples.new_empty(steps)
+
+
+_PATCHES = "Tensor images, Tensor row_cells, Tensor col_cells, int side, Tensor weight"
+_WINDOW = "int[] size, int[] stride, float[] norm, Tensor center, Tensor? projection"
+
+
+@_operation(f"patch_counts({_PATCHES}, {_WINDOW}) -> Tensor")
+def patch_counts(
+    images: Tensor, _rows: Tensor, _cols: Tensor, side: int, weight: Tensor, *_: Any
+) -> Tensor:
+    return images.new_empty((images.shape[0], side * side, weight.shape[0] + 1))
+
+
+@_operation(
+    f"patch_codes({_PATCHES}, {_WINDOW}, str encoding, float parameter, bool maximum) -> Tensor"
+)
+def patch_codes(
+    images: Tensor, _rows: Tensor, _cols: Tensor, side: int, weight: Tensor, *rest: Any
+) -> Tensor:
+    signs = 2 if rest[-3] == "threshold" else 1
+    return images.new_empty((images.shape[0], side * side, signs * weight.shape[0]))
+
+
+@_operation("project(Tensor x, Tensor vectors) -> Tensor")
+def project(x: Tensor, vectors: Tensor) -> Tensor:
+    return vectors.new_empty((vectors.shape[0], x.shape[0]))
+
+
+@_operation("combine(Tensor x, Tensor coefficients) -> Tensor")
+def combine(x: Tensor, coefficients: Tensor) -> Tensor:
+    return coefficients.new_empty((coefficients.shape[0], x.shape[1]))

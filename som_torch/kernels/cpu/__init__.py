@@ -1,0 +1,31 @@
+"""Compiled CPU kernels: serial numba functions over wide vectors, run by a thread pool."""
+
+import platform
+
+import torch
+
+from som_torch.kernels.cpu.linear import combine, project, unit_totals
+from som_torch.kernels.cpu.neighborhood import pull
+from som_torch.kernels.cpu.online import scan
+from som_torch.kernels.cpu.patches import patch_codes, patch_counts
+from som_torch.kernels.cpu.search import nearest
+from som_torch.kernels.cpu.simd import FEATURES
+
+__all__ = [
+    "combine",
+    "nearest",
+    "patch_codes",
+    "patch_counts",
+    "project",
+    "pull",
+    "scan",
+    "unit_totals",
+]
+
+
+def obstacle(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "numba kernels need CPU tensors"
+    if platform.machine().lower() in ("x86_64", "amd64") and "+f16c" not in FEATURES:
+        return "this processor lacks the F16C instructions"
+    return None
