@@ -44,6 +44,7 @@ class RegionPool(nn.Module):
         # Cells are the pieces between window edges: kernels pool into those, and windows merge them.
         edges = sorted({edge for grid in grids for window in grid for edge in window})
         self.side = len(edges) - 1
+        self.windows = sum(len(grid) ** 2 for grid in grids)
         self._edges = edges
         self._grids = [[(edges.index(a), edges.index(b)) for a, b in grid] for grid in grids]
 
@@ -52,7 +53,7 @@ class RegionPool(nn.Module):
         bins = math.prod(
             -(-side // size) for side, size in zip(self.shape, self.group, strict=True)
         )
-        return per_unit * bins * sum(len(grid) ** 2 for grid in self._grids)
+        return per_unit * bins * self.windows
 
     def check_grid(self, height: int, width: int) -> None:
         """Raise if a grid of this many patches is too small to divide."""
@@ -216,7 +217,6 @@ class GridPool(RegionPool):
             raise ValueError(f"window must be at most divisions={divisions}, got {window}")
         starts = range(0, divisions - window + 1, check_count("stride", stride))
         super().__init__(units, group, reduce, divisions, [[(at, at + window) for at in starts]])
-        self.windows_per_side = len(starts)
 
 
 class PowerNorm(nn.Module):

@@ -1,0 +1,1 @@
+"""Reading a data set: `loading.load_data` is the way in."""
