@@ -75,13 +75,13 @@ autoencoder:
   tied: true
   upper_rates: [0.2, 0.3] # masking for layers 2, 3, ...; the last repeats
   matmul_precision: medium # torch's float32 setting, during training only
-pretrain: {epochs: 10, batch_size: 128, optimizer: adamw, lr: 0.002, weight_decay: 0.0, schedule: cycle}
-softmax: {epochs: 5, batch_size: 128, optimizer: adamw, lr: 0.01, weight_decay: 0.0, schedule: cycle}
+pretrain: {epochs: 10, batch_size: 256, optimizer: adamw, lr: 0.002, weight_decay: 0.0, schedule: cycle}
+softmax: {epochs: 5, batch_size: 256, optimizer: adamw, lr: 0.01, weight_decay: 0.0, schedule: cycle}
 finetune:
   epochs: 40
-  batch_size: 128
+  batch_size: 256
   optimizer: adamw
-  lr: 0.001
+  lr: 0.003
   weight_decay: 0.05
   schedule: cycle
   input_dropout: 0.3

@@ -14,7 +14,7 @@ from som_torch.checks import check_count
 from som_torch.distributed import all_sum
 from som_torch.grid import Grid
 from som_torch.kernels.reference import widest
-from som_torch.neighborhood import Profile
+from som_torch.neighborhood import NEIGHBORHOODS, Profile
 from som_torch.schedule import Schedule, Span
 from som_torch.source import Block, Source
 
@@ -29,9 +29,16 @@ Epoch = tuple[Tensor, Tensor]
 """The weights after a pass, and the weighted sum of winners' distances and of rows in it."""
 
 
+def default_sigma(grid: Grid, neighborhood: str) -> tuple[float, float]:
+    """A neighborhood that ends at one sigma must end twice as wide to still reach a neighbor."""
+    last = FINAL_SIGMA * (1 if NEIGHBORHOODS[neighborhood].falloff else 2)
+    return max(grid.radius, last), last
+
+
 def plan(
     rule: str,
     grid: Grid,
+    neighborhood: str,
     per_epoch: int,
     epochs: int | None,
     lr: Span | None,
@@ -52,7 +59,7 @@ def plan(
         epochs = -(-wanted.get(rule, ONLINE_STEPS_PER_UNIT * grid.units) // per_epoch)
     steps = check_count("epochs", epochs, least=0) * per_epoch
     lr = LEARNING_RATES[rule] if lr is None else lr
-    sigma = (max(grid.radius, FINAL_SIGMA), FINAL_SIGMA) if sigma is None else sigma
+    sigma = default_sigma(grid, neighborhood) if sigma is None else sigma
     # One step fewer, so that the last update runs at the end values.
     return Schedule.geometric(max(1, steps - 1), lr, sigma), steps
 

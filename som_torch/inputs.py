@@ -29,10 +29,14 @@ def as_tensor(data: Any, name: str = "x") -> Tensor:
     return data
 
 
-def _frame_values(frame: Any) -> Any:
+def check_columns(frame: Any) -> None:
     for column, dtype in zip(frame.columns, frame.dtypes, strict=True):
         if getattr(dtype, "kind", "O") not in "biuf":
             raise TypeError(f"column {column!r} is not numeric (dtype {dtype}); drop or encode it")
+
+
+def _frame_values(frame: Any) -> Any:
+    check_columns(frame)
     single = all(dtype == np.float32 for dtype in frame.dtypes)
     return frame.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
 

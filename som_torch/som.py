@@ -44,7 +44,7 @@ class SOM(FullPrecision):
             learns only through ``fit(rule="online")``.
         missing: ``"error"``, or ``"mask"`` to leave NaN values out of distances and updates.
         schedule: The rates of `forward` and `update`. By default, lr falls from 0.5 to 0.01 and
-            sigma from half the long side to 0.5 in 1,000 updates, and both stay there.
+            sigma as in `fit`, over 1,000 updates, and both stay there.
         temperature: See `output`.
         threshold: See `output`.
         sync: Whether `forward` and `update` learn from all processes of `torch.distributed`.
@@ -86,7 +86,9 @@ class SOM(FullPrecision):
                 "missing='mask' cannot serve distance='cosine', which needs whole rows"
             )
         if schedule is None:
-            schedule = Schedule.geometric(1000, (0.5, 0.01), (max(grid.radius, 0.5), 0.5))
+            schedule = Schedule.geometric(
+                1000, (0.5, 0.01), fitting.default_sigma(grid, neighborhood)
+            )
         elif not isinstance(schedule, Schedule):
             raise TypeError(f"schedule must be a Schedule, got {schedule!r}")
         self.in_features = check_count("in_features", in_features)
@@ -253,7 +255,7 @@ class SOM(FullPrecision):
             epochs: Passes over `x`. By default 30 for the batch rule, and enough for 1,000
                 mini-batches or for 500 online steps a unit. With 0, only `init` is applied.
             sigma: ``(first, last)``, falling geometrically; by default from half the long side
-                (a quarter, if it wraps) to 0.7.
+                (a quarter, if it wraps) to 0.7, or to 1.4 for a bubble or triangle.
             lr: Likewise; by default from 0.5 to 0.005 (mini-batch) or 0.01 (online).
             schedule: The rates and the number of updates, in place of the three above.
             batch_size: Rows in a mini-batch on this process. A stream keeps its own batches.
@@ -281,7 +283,9 @@ class SOM(FullPrecision):
         batches = -(-source.count // batch_size) if source.stream is None else source.batch_count
         per_epoch = {"batch": 1, "minibatch": batches, "online": source.count}[rule]
         per_epoch = max(all_gather(per_epoch, group))
-        schedule, steps = fitting.plan(rule, self.grid, per_epoch, epochs, lr, sigma, schedule)
+        schedule, steps = fitting.plan(
+            rule, self.grid, self.neighborhood, per_epoch, epochs, lr, sigma, schedule
+        )
         weight = from_first(
             starting_weights(init, sample, self.weight, self.grid, generator), group
         )
@@ -322,7 +326,7 @@ class SOM(FullPrecision):
 
     def quantization_error(self, x: Any) -> Tensor:
         """The mean distance from a row to its winner."""
-        return self._search(x, needs_rows=True)[2].mean()
+        return self._search(x, needs_rows=True)[2].mean().to(self.weight.dtype)
 
     def topographic_error(self, x: Any) -> Tensor:
         """The share of rows whose two nearest units do not touch, not even by a corner."""

@@ -1,0 +1,240 @@
+"""Every back end against float64 oracles and against the reference."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from som_torch import Grid, force_backend, functional, kernels
+from som_torch.functional import DISTANCES, Distance
+from som_torch.neighborhood import NEIGHBORHOODS
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:numpy"
+)
+
+seeds = st.integers(0, 1000)
+grids = st.builds(
+    lambda rows, cols, hexagonal, periodic: Grid(
+        (rows + (rows % 2) * (hexagonal and periodic), cols), hexagonal, periodic
+    ),
+    st.integers(1, 8),
+    st.integers(1, 60),
+    st.booleans(),
+    st.booleans(),
+)
+
+
+def true_distances(x, weight, p=2):
+    gaps = np.nan_to_num(x.double().numpy()[:, None] - weight.double().numpy(), nan=0)
+    return np.linalg.norm(gaps, p, axis=2)
+
+
+def on_reference(function, *arguments):
+    with force_backend("reference"):
+        return function(*arguments)
+
+
+def moved(device, *arguments):
+    return [a.to(device) if isinstance(a, torch.Tensor) else a for a in arguments]
+
+
+HARD_DATA = {
+    "offset": lambda n: torch.rand(n, 48) + 1000,
+    "far clusters": lambda n: torch.rand(n, 48) + 1e4 * (torch.randint(2, (n, 1)) * 2 - 1),
+    "tiny": lambda n: torch.rand(n, 48) * 1e-30,
+    "denormal": lambda n: torch.rand(n, 48) * 1e-40,
+    "huge": lambda n: (torch.rand(n, 48) - 0.5) * 3e38,
+    "mixed scales": lambda n: torch.rand(n, 48) * 10.0 ** torch.randint(-20, 20, (n, 1)),
+    "float64 offset": lambda n: torch.rand(n, 48, dtype=torch.float64) + 1e12,
+}
+
+
+@pytest.mark.parametrize("p", [2, 1, math.inf])
+@pytest.mark.parametrize("kind", HARD_DATA)
+def test_winners_are_right_on_hard_data(device, kind, p):
+    x, weight = HARD_DATA[kind](64), HARD_DATA[kind](23)
+    with torch.autocast(device.type, torch.bfloat16):
+        winners = kernels.nearest(x.to(device), weight.to(device), p, False)[0].cpu()
+    table = true_distances(x, weight, p)
+    assert (table[range(len(x)), winners] <= table.min(1) * (1 + 1e-9)).all()
+
+
+def test_float64_beyond_the_range_of_its_squares(device):
+    x, weight = torch.rand(20, 5, dtype=torch.float64), torch.rand(9, 5, dtype=torch.float64)
+    for scale in (2.0**700, 2.0**-700):
+        winners = kernels.nearest(*moved(device, x * scale, weight * scale), 2, False)[0]
+        assert winners.tolist() == true_distances(x, weight).argmin(1).tolist()
+
+
+@given(
+    seeds,
+    st.integers(0, 140),
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from([2, 1, math.inf]),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+def test_ties_go_to_the_lowest_index(device, seed, rows, features, units, p, masked, dtype):
+    torch.manual_seed(seed)
+    x = torch.randint(4, (features, 2 * rows)).to(dtype).T[::2]
+    weight = torch.randint(4, (units, features)).to(dtype)
+    if masked:
+        x[:, 1:][torch.rand(rows, features - 1) < 0.3] = math.nan
+    winners, distances = kernels.nearest(*moved(device, x, weight), p, masked)
+    table = true_distances(x, weight, p)
+    assert winners.tolist() == table.argmin(1).tolist()
+    np.testing.assert_allclose(distances.cpu(), table.min(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("units", [1, 7])
+@pytest.mark.parametrize("p", [2, 1, math.inf])
+def test_unusable_rows_have_no_winner(device, p, units):
+    x = torch.tensor([[0, 1], [math.nan, 1], [1, -math.inf], [math.nan, math.nan]])
+    for masked, usable in ((False, [1, 0, 0, 0]), (True, [1, 1, 0, 0])):
+        winners, distances = kernels.nearest(*moved(device, x, torch.rand(units, 2)), p, masked)
+        assert (winners >= 0).tolist() == distances.isfinite().tolist() == usable
+
+
+@given(
+    seeds,
+    grids,
+    st.sampled_from([1, 2, 5, 130]),
+    st.sampled_from(list(NEIGHBORHOODS)),
+    st.sampled_from([*DISTANCES.values(), Distance(masked=True)]),
+)
+def test_scan_agrees_with_the_reference(device, seed, grid, features, neighborhood, distance):
+    torch.manual_seed(seed)
+    features += distance.angular  # one feature has only two directions, so all would be ties
+    weight = torch.randn(2, grid.units, features, dtype=torch.float64)
+    samples = torch.randn(2, 6, features, dtype=torch.float64)
+    if distance.masked:
+        samples[:, ::2, 1:2] = math.nan
+    rule = (
+        torch.full((6,), 0.3),
+        torch.linspace(2.6, 0, 6),
+        grid,
+        NEIGHBORHOODS[neighborhood],
+        distance,
+    )
+    found = functional.scan(*moved(device, weight, samples, *rule))
+    for result, expected in zip(found, on_reference(functional.scan, weight, samples, *rule)):
+        torch.testing.assert_close(result.cpu(), expected, rtol=1e-5, atol=1e-5)
+
+
+@given(
+    seeds,
+    grids,
+    st.integers(1, 40),
+    st.sampled_from([0, 1, 300]),
+    st.sampled_from(["gaussian", "bubble", "triangle"]),
+    st.sampled_from([(0.1, 2.0), (math.inf, 1.0), (0.5, 0.0), (0.0, 1.0)]),
+    st.booleans(),
+)
+def test_pull_is_the_dense_formula(device, seed, grid, features, rows, neighborhood, rates, masked):
+    torch.manual_seed(seed)
+    weight, x = torch.randn(grid.units, features), torch.randn(rows, features)
+    winners, shares = torch.randint(grid.units, (rows,)), torch.rand(rows, dtype=torch.float64)
+    seen = torch.rand(rows, features) < (0.7 if masked else 2)
+    totals = functional.unit_totals(
+        *moved(device, torch.where(seen, x, math.nan), winners, shares), grid.units, masked
+    )
+    lr, sigma = torch.tensor(rates, dtype=torch.float64)
+    found = functional.pull(
+        *moved(device, weight, totals, lr, sigma), grid, NEIGHBORHOODS[neighborhood]
+    )
+
+    positions = grid.positions(torch.device("cpu"))
+    gaps = (positions[:, None] - positions[winners]).abs()
+    if grid.periodic:
+        gaps = torch.minimum(gaps, torch.tensor(grid.period, dtype=torch.float64) - gaps)
+    r = gaps.norm(dim=2) / max(sigma, 1e-9)
+    h = {
+        "gaussian": torch.exp(-(r**2) / 2),
+        "bubble": 1.0 * (r < 1.0001),
+        "triangle": (1 - r).relu(),
+    }
+    h = h[neighborhood] * shares
+    mass, sums = h @ seen.double(), h @ (x * seen).double()
+    expected = weight + ((sums - mass * weight) / mass.clamp_min(1 / lr)).nan_to_num()
+    # At the Gaussian's far edge, the batch map may either move a unit or keep it.
+    certain = (mass > 1e-6) | (mass == 0) | (lr < math.inf)
+    torch.testing.assert_close(
+        found.cpu()[certain], expected.float()[certain], atol=1e-5, rtol=1e-5
+    )
+
+
+@given(seeds, st.integers(0, 70), st.integers(1, 1200), st.integers(1, 12), st.booleans())
+def test_skinny_products(device, seed, rows, cols, count, half):
+    torch.manual_seed(seed)
+    x = torch.randn(rows, cols, dtype=torch.float16 if half else torch.float32)
+    vectors, coefficients = torch.randn(count, cols), torch.randn(count, rows)
+    close = {"atol": 1e-3, "rtol": 1e-4}
+    torch.testing.assert_close(
+        kernels.project(*moved(device, x, vectors)).cpu(), vectors @ x.float().T, **close
+    )
+    torch.testing.assert_close(
+        kernels.combine(*moved(device, x, coefficients)).cpu(), coefficients @ x.float(), **close
+    )
+
+
+def operations():
+    x, weight, grid = torch.rand(9, 4), torch.rand(6, 4), Grid((2, 3))
+    cpu, gaussian = torch.device("cpu"), list(NEIGHBORHOODS["gaussian"])
+    rate, cells = torch.tensor(0.5, dtype=torch.float64), torch.zeros(2, 4, dtype=torch.int64)
+    patches = (
+        torch.rand(2, 1, 5, 5),
+        cells,
+        cells,
+        1,
+        weight,
+        [2, 2],
+        [1, 1],
+        [],
+        torch.zeros(4),
+        None,
+    )
+    scanned = weight[None], x[None], x[:, 0], x[:, 1], grid.positions(cpu).float()
+    return {
+        "nearest": (x, weight, 2.0, False),
+        "unit_totals": (x, torch.arange(9) % 6, None, 6),
+        "pull": (
+            weight,
+            torch.rand(6, 5).double(),
+            rate,
+            rate,
+            *grid.lattice(cpu),
+            grid.period,
+            gaussian,
+        ),
+        "scan": (*scanned, grid.period, gaussian, 2.0, False),
+        "patch_counts": patches,
+        "patch_codes": (*patches, "threshold", 0.1, False),
+        "project": (x, weight),
+        "combine": (x, torch.rand(2, 9)),
+    }
+
+
+@pytest.mark.parametrize("name", operations())
+def test_opcheck(name):
+    results = torch.library.opcheck(getattr(kernels, name), operations()[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_compiled_back_end_is_the_default():
+    assert kernels.pick_backend(torch.device("cpu")).__name__.endswith(".cpu")
+
+
+def test_a_forced_back_end_that_cannot_serve_raises():
+    with force_backend("cpu"), pytest.raises(RuntimeError, match="need CPU tensors"):
+        kernels.pick_backend(torch.device("mps"))
+
+
+def test_another_device_gets_the_reference_and_one_warning():
+    with pytest.warns(RuntimeWarning, match="no kernels for this device") as caught:
+        chosen = [kernels.pick_backend(torch.device("xpu")) for _ in range(2)]
+    assert chosen == [kernels.reference] * 2 and len(caught) == 1
