@@ -24,7 +24,7 @@ data:
 # pipeline=patches
 features: som # or a baseline: icon, phog, colors
 patch:
-  size: 3
+  size: 8
   stride: 1
   gray: false
   normalize: false
@@ -32,7 +32,7 @@ patch:
   clip: true # add 0.5 and clip to 0..1, as in the paper
   whiten: null # the epsilon of a ZCA whitening
 som:
-  units: 64 # or [rows, cols]
+  units: 128 # or [rows, cols]
   rule: online # or minibatch, batch
   epochs: null # with no epochs and no sigma, the online rule follows the paper's schedule
   sigma: null # [first, last]

@@ -29,7 +29,7 @@ class DesignMatrix:
         self, blocks: list[Tensor], standardize: bool, device: torch.device, group: Any
     ) -> None:
         self.device, self.group, self.features = device, group, blocks[0].shape[1]
-        step = 64 * block_rows(self.features)
+        step = 128 * block_rows(self.features)
         self.blocks = [part for block in blocks for part in block.split(step)]
         size = sum(block.nbytes for block in blocks)
         if device.type == "cuda" and size < 0.6 * torch.cuda.mem_get_info(device)[0]:
@@ -58,7 +58,7 @@ class DesignMatrix:
 
     def _float_rows(self) -> Iterator[Tensor]:
         for block in self._visit():
-            yield from (rows.float() for rows in block.split(block_rows(self.features)))
+            yield from (rows.float() for rows in block.split(block_rows(self.features, block)))
 
     def _name_bad_value(self) -> None:
         first = 0

@@ -31,7 +31,7 @@ class TwoLevels(nn.Module):
 
     def reduced(self, images: Tensor, sizes: Tensor | None) -> Tensor:
         """The responses as images with a few channels."""
-        step = block_rows(self.lower.out_features)
+        step = block_rows(self.lower.out_features, images)
         parts = [
             self.reduce(
                 self.responses(part, None if sizes is None else sizes[index * step :][:step])
@@ -84,7 +84,8 @@ class ImageClassifier(nn.Module):
     @property
     def batch_size(self) -> int:
         """How many images to pass at once for speed in little memory."""
-        return min(4096, 4 * block_rows(max(self.head.in_features, self.format.values)))
+        values = max(self.head.in_features, self.format.values)
+        return min(8192, 2 * block_rows(values, self.head.weight) + 64)
 
     def encode(self, images: Tensor, sizes: Tensor | None, views: Sequence[View]) -> Tensor:
         """``(B, views, features)`` for images that are already in `format`."""

@@ -170,3 +170,6 @@ class _LabeledBar(TQDMProgressBar):
         super().on_train_epoch_start(trainer, *arguments)
         epoch = f"{trainer.current_epoch + 1}/{trainer.max_epochs}"
         self.train_progress_bar.set_description(f"{self.label} {epoch}")
+
+    def init_validation_tqdm(self) -> Any:
+        return tqdm(disable=True)

@@ -16,7 +16,7 @@ def runners_up(
     x: Tensor, weight: Tensor, distance: functional.Distance, winners: Tensor, k: int
 ) -> Tensor:
     """``(rows, k)``: each row's winner, then the next nearest units in order."""
-    step = block_rows(4 * len(weight))
+    step = block_rows(4 * len(weight), weight)
     ranks = [winners.new_empty(0, k)]
     for rows, best in zip(x.split(step), winners.split(step), strict=True):
         table = functional.distances(rows, weight, distance).scatter_(1, best[:, None], -1.0)

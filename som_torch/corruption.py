@@ -63,7 +63,7 @@ class SOMCorruption(nn.Module):
         check_images(images)
         check_finite("images", images)
         batch, _, height, width = images.shape
-        step = block_rows(max(self.schedule.steps, height * width))
+        step = block_rows(max(self.schedule.steps, height * width), images)
         results = [self._skeleton(part, generator) for part in images.detach().split(step)]
         kept, nodes = (torch.cat(parts) for parts in zip(*results, strict=True))
         corrupted = images * kept.view(batch, 1, height, width)

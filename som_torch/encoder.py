@@ -90,13 +90,11 @@ class PatchEncoder(nn.Module):
         codes = self.som.units * self._values_per_unit
         if not self._can_fuse(images):
             per_patch = features + (0 if self.som.output == "winner" else codes)
-            return self._by_layers(images, shapes, block_rows(math.prod(shape) * per_patch))
+            return self._by_layers(images, shapes, block_rows(math.prod(shape) * per_patch, images))
         operands = self._operands(features)
         if torch.compiler.is_compiling():
             return self._fused(images, *cells, operands)
-        step = block_rows(math.prod(images.shape[1:]) + self.pool.side**2 * codes)
-        # A GPU needs larger launches to stay busy.
-        step *= 16 if images.is_cuda else 1
+        step = block_rows(math.prod(images.shape[1:]) + self.pool.side**2 * codes, images)
         result = self.som.weight.new_empty((len(images), self.out_features))
         for start in range(0, len(images), step):
             part = slice(start, start + step)

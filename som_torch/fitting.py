@@ -83,8 +83,9 @@ class Fit:
     def batch(self, weight: Tensor) -> Iterator[Epoch]:
         sigmas = self.schedule.at(torch.arange(self.steps, device=weight.device))[1]
         lr = sigmas.new_full((), math.inf)
+        size = functional.search_rows(self.source.table.rows, weight, self.distance)
         for sigma in sigmas:
-            blocks = self.source.blocks(None, False, None)
+            blocks = self.source.blocks(size, False, None)
             weight, error = self._step(weight, blocks, lr, sigma)
             yield weight, error
 

@@ -35,9 +35,13 @@ def as_float(x: Tensor) -> Tensor:
     return x.to(widest(x.device) if wide else torch.float32)
 
 
-def _alike(x: Tensor, weight: Tensor, distance: Distance) -> tuple[Tensor, Tensor]:
-    if distance.angular:
-        return directions(x), directions(weight)
+def search_rows(x: Tensor, weight: Tensor, distance: Distance) -> int:
+    """How many rows to search at once: more if they need no copy, as each call prepares the map."""
+    as_is = x.dtype == weight.dtype and x.device == weight.device and x.is_contiguous()
+    return block_rows(x.shape[1] + 8, weight) * (8 if as_is and distance == EUCLIDEAN else 1)
+
+
+def _alike(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     x, weight = as_float(x), as_float(weight)
     dtype = torch.promote_types(x.dtype, weight.dtype)
     return x.to(dtype), weight.to(dtype)
@@ -53,7 +57,9 @@ def nearest(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> tuple[
     if torch.onnx.is_in_onnx_export():
         least, winners = distances(x, weight, distance).min(-1)
         return torch.where(usable_rows(x, distance.masked), winners, -1), least
-    x, weight = _alike(x.detach(), weight.detach(), distance)
+    x, weight = _alike(x.detach(), weight.detach())
+    if distance.angular:
+        x, weight = kernels.directions(x), kernels.directions(weight)
     winners, norms = kernels.nearest(x, weight, distance.p, distance.masked)
     return winners, reported(norms, distance)
 
@@ -62,7 +68,9 @@ def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tens
     """``(rows, units)`` float64 distances, differentiable in `x`; NaN for a row with no winner."""
     usable = usable_rows(x, distance.masked)[:, None]
     present = x.isfinite()
-    x, weight = _alike(torch.where(present, x, 0).to(widest(x.device)), weight.detach(), distance)
+    x, weight = _alike(torch.where(present, x, 0).to(widest(x.device)), weight.detach())
+    if distance.angular:
+        x, weight = directions(x), directions(weight)
     # Centering also gives autograd its own copy, which a later update cannot touch.
     center = weight[:1]
     x, weight = x - center, weight - center
@@ -78,7 +86,7 @@ def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tens
     elif torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export():
         table = _by_differences(x, weight, mask, distance.p)
     elif distance.masked:
-        step = block_rows(weight.numel())
+        step = block_rows(weight.numel(), weight)
         parts = zip(x.split(step), mask.split(step), strict=True)
         table = torch.cat([_by_differences(a, weight, b, distance.p) for a, b in parts])
     else:

@@ -231,9 +231,11 @@ class PowerNorm(nn.Module):
         self.power = check_number("power", power, positive=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        # At 0 the slope is infinite; such entries pass no gradient.
-        magnitude = torch.where(x == 0, 1, x.abs()) if x.requires_grad else x.abs()
-        return magnitude.pow(self.power) * x.sign()
+        if x.requires_grad:
+            # At 0 the slope is infinite; such entries pass no gradient.
+            return torch.where(x == 0, 1, x.abs()).pow(self.power) * x.sign()
+        # One temporary, and for the square root torch's rsqrt, which is several times faster.
+        return x.abs().clamp_min_(torch.finfo(x.dtype).tiny).pow_(self.power - 1).mul_(x)
 
     def extra_repr(self) -> str:
         return f"power={self.power}"

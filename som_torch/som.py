@@ -13,7 +13,7 @@ from som_torch.checks import check_count, check_finite, check_number, check_opti
 from som_torch.distributed import active_group, all_gather, all_sum, from_first
 from som_torch.grid import Grid
 from som_torch.inputs import as_rows, as_sample_weight, as_tensor
-from som_torch.kernels.reference import block_rows, widest
+from som_torch.kernels.reference import widest
 from som_torch.neighborhood import NEIGHBORHOODS, ONLINE_ONLY
 from som_torch.precision import FullPrecision
 from som_torch.schedule import Schedule, Span
@@ -188,7 +188,7 @@ class SOM(FullPrecision):
         rows, metric = self._rows(x).detach(), self._metric
         if needs_rows and not len(rows):
             raise ValueError("x is empty: it has 0 rows")
-        blocks = rows.split(block_rows(self.in_features))
+        blocks = rows.split(functional.search_rows(rows, self.weight, metric))
         found = [functional.nearest(block, self.weight, metric) for block in blocks]
         winners, gaps = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
         if len(rows) and winners.min() < 0:

@@ -60,7 +60,9 @@ class Whiten(FullPrecision):
         scatter = mean.new_zeros(self.in_features, self.in_features)
         batches = batches_of(x)
         for batch in [as_tensor(x)] if batches is None else batches:
-            for rows in batch_rows(batch, self.in_features).split(block_rows(self.in_features)):
+            for rows in batch_rows(batch, self.in_features).split(
+                block_rows(self.in_features, self.mean)
+            ):
                 if not len(rows):
                     continue
                 check_finite("x", rows, first_row=count)

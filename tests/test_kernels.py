@@ -182,6 +182,17 @@ def test_skinny_products(device, seed, rows, cols, count, half):
     )
 
 
+@pytest.mark.parametrize("scale", [1.0, 1e-250, 1e250])
+def test_cosine_winners_at_any_length_and_with_zero_vectors(device, scale):
+    x, weight = torch.randn(30, 4, dtype=torch.float64), torch.randn(6, 4, dtype=torch.float64)
+    weight[2] = x[0] = 0
+    table = 1 - torch.cosine_similarity(x[:, None], weight, -1)
+    table[0, 2] = 0
+    winners, gaps = functional.nearest(*moved(device, x * scale, weight), DISTANCES["cosine"])
+    assert torch.equal(winners.cpu(), table.argmin(1))
+    torch.testing.assert_close(gaps.cpu(), table.amin(1))
+
+
 def operations():
     x, weight, grid = torch.rand(9, 4), torch.rand(6, 4), Grid((2, 3))
     cpu, gaussian = torch.device("cpu"), list(NEIGHBORHOODS["gaussian"])
@@ -200,6 +211,7 @@ def operations():
     )
     scanned = weight[None], x[None], x[:, 0], x[:, 1], grid.positions(cpu).float()
     return {
+        "directions": (x,),
         "nearest": (x, weight, 2.0, False),
         "unit_totals": (x, torch.arange(9) % 6, None, 6),
         "pull": (

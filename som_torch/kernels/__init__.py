@@ -91,6 +91,11 @@ def nearest(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.int64), x.new_empty(x.shape[0])
 
 
+@_operation("directions(Tensor x) -> Tensor")
+def directions(x: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], x.shape[1] + 1), dtype=reference.widest(x.device))
+
+
 @_operation("unit_totals(Tensor x, Tensor winners, Tensor? sample_weight, int units) -> Tensor")
 def unit_totals(x: Tensor, _winners: Tensor, _sample_weight: Tensor | None, units: int) -> Tensor:
     return x.new_empty((units, x.shape[1] + 1), dtype=reference.widest(x.device))

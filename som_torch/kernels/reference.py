@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK_VALUES = 1 << 22
-"""Values that one temporary may hold, so that memory stays flat in the number of rows."""
+BLOCK_VALUES = 1 << 21
+"""Values that one temporary may hold on a CPU: flat in the rows, and reused by the allocator."""
+
+GPU_BLOCKS = 32
+"""A GPU takes this many times more at once, or its time would go into launches."""
 
 EDGE = 1e-4
 """Grace at a neighborhood's rim, in sigmas: hexagonal neighbors are 1 apart only to rounding."""
@@ -29,8 +32,10 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def block_rows(values_per_row: int) -> int:
-    return max(1, BLOCK_VALUES // max(1, values_per_row))
+def block_rows(values_per_row: int, like: Tensor | None = None) -> int:
+    """How many rows to work on at once, on the device of `like` or else in host memory."""
+    scale = GPU_BLOCKS if like is not None and like.is_cuda else 1
+    return max(1, scale * BLOCK_VALUES // max(1, values_per_row))
 
 
 def usable_rows(x: Tensor, masked: bool) -> Tensor:
@@ -102,7 +107,7 @@ def nearest(x: Tensor, weight: Tensor, p: float, masked: bool) -> tuple[Tensor, 
     scale = power_of_two(weight.to(wide).abs().amax())
     units = weight.to(wide) * scale
     winners, distances = [], []
-    for rows in x.split(block_rows(weight.numel() if masked else len(weight))):
+    for rows in x.split(block_rows(weight.numel() if masked else len(weight), x)):
         scaled = rows.to(wide) * scale
         if masked:
             table = torch.linalg.vector_norm((scaled[:, None] - units).nan_to_num(), p, -1)
@@ -155,7 +160,7 @@ def pull(
     """
 
     def spread(positions: Tensor, values: Tensor, period: Sequence[float]) -> Tensor:
-        parts = positions[:, None].split(block_rows(len(positions)))
+        parts = positions[:, None].split(block_rows(len(positions), positions))
         gaps = (squared_gaps(part, positions, period) for part in parts)
         return torch.cat([influence(gap, sigma, profile) @ values for gap in gaps], -2)
 
@@ -292,24 +297,19 @@ def patch_codes(
 
 
 def _image_blocks(images: Tensor, weight: Tensor) -> list[slice]:
-    step = block_rows(math.prod(images.shape[2:]) * max(weight.shape))
+    step = block_rows(math.prod(images.shape[2:]) * max(weight.shape), images)
     return [slice(start, start + step) for start in range(0, max(1, len(images)), step)]
 
 
 def project(x: Tensor, vectors: Tensor) -> Tensor:
     """``vectors @ x.T`` in float32, for a few vectors and a large float32 or float16 `x`."""
-    return torch.cat([vectors @ rows.float().T for rows in x.split(_product_rows(x))], 1)
+    return torch.cat([vectors @ rows.float().T for rows in x.split(block_rows(x.shape[1], x))], 1)
 
 
 def combine(x: Tensor, coefficients: Tensor) -> Tensor:
     """``coefficients @ x``, likewise."""
-    step = _product_rows(x)
+    step = block_rows(x.shape[1], x)
     total = coefficients.new_zeros((len(coefficients), x.shape[1]))
     for part, rows in zip(coefficients.split(step, 1), x.split(step), strict=True):
         total.addmm_(part, rows.float())
     return total
-
-
-def _product_rows(x: Tensor) -> int:
-    """Larger blocks than elsewhere: these serve GPUs, where small launches cost most."""
-    return 16 * block_rows(x.shape[1])

@@ -8,11 +8,12 @@ from som_torch.kernels.cpu.linear import combine, project, unit_totals
 from som_torch.kernels.cpu.neighborhood import pull
 from som_torch.kernels.cpu.online import scan
 from som_torch.kernels.cpu.patches import patch_codes, patch_counts
-from som_torch.kernels.cpu.search import nearest
+from som_torch.kernels.cpu.search import directions, nearest
 from som_torch.kernels.cpu.simd import FEATURES
 
 __all__ = [
     "combine",
+    "directions",
     "nearest",
     "patch_codes",
     "patch_counts",

@@ -4,6 +4,7 @@ numba's own ``parallel=True`` changes torch's thread count, kills forked DataLoa
 aborts when two threads call it. Serial kernels that release the GIL have none of these faults.
 """
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -20,8 +21,9 @@ Array = np.ndarray[Any, Any]
 # About 50 microseconds of multiply-adds, which is what waking a thread costs.
 MIN_WORK = 4_000_000
 # Several parts a thread, so that one which starts late or shares its core holds nobody up.
-PARTS_PER_THREAD = 8
+PARTS_PER_THREAD = 4
 
+_FIRST_PROCESS = os.getpid()
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -42,13 +44,41 @@ def as_array(tensor: Tensor) -> Array:
     return tensor.detach().contiguous().numpy()
 
 
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="som_torch")
+def _openmp() -> Any:
+    """The entry to torch's own OpenMP threads, where it has the GNU interface.
+
+    They spin for milliseconds after each torch operation, so a second pool would share its cores
+    with them and run short kernels at half speed.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        parallel.restype = None
+    return parallel
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+def _on_threads(task: Callable[[], None], threads: int) -> None:
+    # OpenMP's threads do not survive a fork.
+    if os.getpid() != _FIRST_PROCESS or _openmp() is None:
+        with ThreadPoolExecutor(threads) as pool:
+            for done in [pool.submit(task) for _ in range(threads)]:
+                done.result()
+        return
+    errors = []
+
+    def guarded(_: Any) -> None:
+        try:
+            task()
+        except BaseException as error:  # ctypes would swallow it, Ctrl-C included
+            errors.append(error)
+
+    _openmp()(_Task(guarded), None, threads, 0)
+    if errors:
+        raise errors[0]
 
 
 def run_parts(
@@ -70,8 +100,4 @@ def run_parts(
         for start in starts:
             function(start, min(start + step, count), *arguments)
 
-    helpers = [_pool().submit(drain) for _ in range(min(threads, parts) - 1)]
-    drain()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    _on_threads(drain, threads)

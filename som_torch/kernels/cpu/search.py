@@ -212,3 +212,23 @@ def nearest(x: Tensor, weight: Tensor, p: float, masked: bool) -> tuple[Tensor, 
     work = (len(weight) + 64) * (rows.shape[1] + 8)
     run_parts(_nearest, len(rows), work, rows, book, out, multiple=LANES)
     return torch.from_numpy(out[0]), torch.from_numpy(out[1])
+
+
+@kernel
+def _directions(start: int, stop: int, x: Array, out: Array) -> None:
+    origin = np.zeros((1, x.shape[1]), x.dtype)
+    for row in range(start, stop):
+        scale, square = 1.0, measure(x, row, origin, 0, 1.0, 2.0)
+        if not 1e-200 < square < 1e200:
+            scale = 1e150 if square < 1 else 1e-160
+            square = measure(x, row, origin, 0, scale, 2.0)
+        gain = 1 / math.sqrt(square) if square else 0.0
+        for k in range(x.shape[1]):
+            out[row, k] = x[row, k] * scale * gain
+        out[row, -1] = square == 0
+
+
+def directions(x: Tensor) -> Tensor:
+    out = np.empty((len(x), x.shape[1] + 1))
+    run_parts(_directions, len(x), 60 * x.shape[1], as_array(x), out)
+    return torch.from_numpy(out)

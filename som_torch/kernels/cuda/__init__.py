@@ -6,10 +6,11 @@ import triton
 from som_torch.kernels.cuda.online import scan
 from som_torch.kernels.cuda.patches import patch_codes, patch_counts
 from som_torch.kernels.cuda.search import nearest
-from som_torch.kernels.reference import combine, project, pull, unit_totals
+from som_torch.kernels.reference import combine, directions, project, pull, unit_totals
 
 __all__ = [
     "combine",
+    "directions",
     "nearest",
     "patch_codes",
     "patch_counts",
