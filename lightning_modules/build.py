@@ -89,7 +89,7 @@ def _baseline(config: Any, image: ImageFormat) -> tuple[list[nn.Module], int]:
         baseline = PHOG(levels=config.pyramid.levels, **config.phog)
     else:
         baseline = ColorHistogram(config.colors.bins, config.pyramid.levels, image.channels)
-    return [baseline], baseline(torch.zeros(1, image.channels, *image[1:])).shape[1]
+    return [baseline], baseline(torch.zeros(1, *image)).shape[1]
 
 
 def build_model(config: Any, image: ImageFormat, classes: list[str]) -> ImageClassifier:

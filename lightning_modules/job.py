@@ -14,6 +14,7 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_modules import checkpoint, evaluation, pictures, plan, run_folder
 from lightning_modules.build import build_model, plain
+from lightning_modules.budget import check_memory
 from lightning_modules.cli import USER_ERRORS
 from lightning_modules.data.loading import load_data
 from lightning_modules.data.splits import Data
@@ -88,6 +89,7 @@ def _work(fabric: Fabric, config: Any, folder: Path, map_cache: Path | None) -> 
         if run.rank != 0:
             data = load_data(config.data, folder)
     run.reseed("build")
+    check_memory(config, data, run.device)
     model = build_model(config, data.format, data.classes).to(run.device)
 
     def save(name: str, state: dict[str, Any]) -> None:
