@@ -4,7 +4,8 @@ from jobs import PATCHES, command, metrics, read_csv, write_npz
 
 
 def sweep(tmp_path, *overrides, status=0):
-    arguments = "-m", "hydra.sweep.dir=sweep", *PATCHES, write_npz(tmp_path / "x.npz"), *overrides
+    latest = {override.partition("=")[0]: override for override in (*PATCHES, *overrides)}
+    arguments = "-m", "hydra.sweep.dir=sweep", write_npz(tmp_path / "x.npz"), *latest.values()
     printed = command(tmp_path, *arguments, status=status)[0]
     return read_csv(tmp_path / "sweep" / "summary.csv"), printed
 

@@ -3,7 +3,7 @@
 defaults:
   - override /data: cifar10
 
-patch: {size: 6, normalize: true, eps: 0.000154, clip: false, whiten: 0.1} # eps is 10 / 255^2
+patch: {size: 6, normalize: true, eps: 0.000154, clip: false, whiten: 0.02} # eps is 10 / 255^2
 som:
   units: [32, 32]
   rule: batch
@@ -11,16 +11,17 @@ som:
   sigma: [4.0, 0.15]
   distance: cosine
   output: threshold
+  threshold: 0.75
 pyramid: {reduce: mean, grid: [9, 5, 2]}
 stack: # each level lists only what differs from the settings above
   lower:
     patch: {size: 4}
     som: {units: [16, 16]}
-    pyramid: {grid: [14, 1, 1]}
+    pyramid: {grid: [14, 2, 1]}
   components: 96
   eps: 0.1 # of the PCA whitening between the levels
   upper:
-    patch: {size: 3}
+    patch: {size: 3, whiten: 1.0}
     som: {units: [16, 32], patches: 100000}
     pyramid: {grid: [6, 4, 1]}
 views:

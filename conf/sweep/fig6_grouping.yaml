@@ -13,4 +13,4 @@ hydra:
   sweeper:
     params:
       som.control: none,shuffled,kmeans
-      pyramid.group: 1,2,4,8,16,32
+      pyramid.group: 1,2,8,32

@@ -16,10 +16,14 @@ from lightning_modules.recipes import Trained, held_out
 from lightning_modules.recipes.maps import MapTraining, fit_maps
 from lightning_modules.session import Run
 from lightning_modules.svm import LinearSVM
-from som_torch.checks import check_count
+from som_torch.checks import check_count, check_option
 
 # Each standardized feature adds about 1 to a row's squared length, so C scales with 1 / features.
-PENALTIES = 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0
+# The hinge starts higher: below that its best answer is "never this class", whatever the features.
+PENALTIES = {
+    "squared_hinge": (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0),
+    "hinge": (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0),
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,10 @@ class PatchRecipe:
         if check_count("svm.subsets", self.subsets) * len(data.classes) > count:
             raise ValueError(f"{count} training images are too few for svm.subsets={self.subsets}")
         first_held_out = count - held_out(count, self.validation, len(data.classes))
-        search = self._svm(model, [c / width for c in PENALTIES] if self.C is None else self.C)
+        check_option("svm.loss", self.loss, PENALTIES)
+        search = self._svm(
+            model, [c / width for c in PENALTIES[self.loss]] if self.C is None else self.C
+        )
         store = FeatureStore(run, data.train, width, self.views)
 
         self._prepare_maps(run, data, model)
