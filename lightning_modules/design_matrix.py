@@ -91,7 +91,7 @@ class DesignMatrix:
         return all_sum(torch.cat([(raw - bias * self.mean) / self.scale, bias], 1), self.group)
 
     def _spectrum(self) -> tuple[Tensor, Tensor]:
-        """The leading eigenvalues and eigenvectors (as rows) of ``X.T @ X / rows``, from a sample."""
+        """The leading eigenvalues and row eigenvectors of ``X.T @ X / rows``, from a sample."""
         stride = max(1, -(-self.rows // SAMPLE_ROWS))
         sample = torch.cat([block[::stride].to(self.device) for block in self.blocks]).float()
         sample = F.pad(sample.sub_(self.mean).div_(self.scale), (0, 1), value=1)

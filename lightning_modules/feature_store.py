@@ -40,8 +40,8 @@ class FeatureStore:
         needed, free = 2 * len(split) * len(views) * width, shutil.disk_usage(run.folder).free
         if not self.path.exists() and needed > free:
             raise OSError(
-                f"{len(split) * len(views):,} rows of {width:,} features need {needed / 1e9:,.1f} GB "
-                f"in {run.folder}, which has {free / 1e9:,.1f} GB free"
+                f"{len(split) * len(views):,} rows of {width:,} features need "
+                f"{needed / 1e9:,.1f} GB in {run.folder}, which has {free / 1e9:,.1f} GB free"
             )
 
     @torch.no_grad()

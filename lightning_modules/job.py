@@ -13,8 +13,8 @@ from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElastic
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_modules import checkpoint, evaluation, pictures, plan, run_folder
-from lightning_modules.build import build_model, plain
 from lightning_modules.budget import check_memory
+from lightning_modules.build import build_model, plain
 from lightning_modules.cli import USER_ERRORS
 from lightning_modules.data.loading import load_data
 from lightning_modules.data.splits import Data

@@ -96,7 +96,7 @@ class ImageClassifier(nn.Module):
         return torch.stack([self.features(one, sizes) for one in seen], 1)
 
     def embed(self, images: Any, sizes: Tensor | None = None) -> Tensor:
-        """``(B, features)``: what `head` sees. Pass `sizes` only for a batch already in `format`."""
+        """``(B, features)``: what `head` sees. `sizes` is for a batch already in `format`."""
         if sizes is None:
             images, sizes = self.format.batch(images)
         # The head is linear, so the mean over views gives the mean of their scores.

@@ -11,7 +11,7 @@ from som_torch.checks import check_number, check_option
 
 @dataclass(frozen=True)
 class Optimization:
-    """``"adamw"`` or ``"sgd"``, at a ``"constant"`` rate or with one ``"cycle"`` up and down to 0."""
+    """``"adamw"`` or ``"sgd"``, at a ``"constant"`` rate or in one ``"cycle"`` up and down."""
 
     optimizer: str = "adamw"
     lr: float = 1e-3

@@ -40,9 +40,16 @@ def patch_recipe(config: Any, model: ImageClassifier, map_cache: Path | None) ->
         map_cache /= f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.ckpt"
     svm, views = config.svm, build_views(config.views.train)
     return PatchRecipe(
-        maps, earlier, map_cache, views, _validation(config),
-        svm.subsets, plain(svm.C), svm.loss, svm.tolerance,
-    )  # fmt: skip
+        maps,
+        earlier,
+        map_cache,
+        views,
+        _validation(config),
+        svm.subsets,
+        plain(svm.C),
+        svm.loss,
+        svm.tolerance,
+    )
 
 
 def _map_settings(config: Any) -> Any:
@@ -112,10 +119,15 @@ def autoencoder_recipe(
             # Only a sigmoid's outputs lie in 0 to 1, as the other losses need.
             loss = loss if settings.activation == "sigmoid" else "linear_squared_error"
         layer = DenoisingAutoencoder(
-            own[0].in_features, own[0].out_features, corruption,
+            own[0].in_features,
+            own[0].out_features,
+            corruption,
             stack[: 1 + 2 * depth] if depth else None,
-            settings.activation, loss, settings.tied, _optimization(config.pretrain),
-        )  # fmt: skip
+            settings.activation,
+            loss,
+            settings.tied,
+            _optimization(config.pretrain),
+        )
         layer.encoder = own
         layers.append(layer)
 
@@ -131,6 +143,11 @@ def autoencoder_recipe(
         for name in ("pretrain", "softmax", "finetune")
     }
     return AutoencoderRecipe(
-        layers, softmax, fine_tuning, phases, _validation(config), settings.matmul_precision,
+        layers,
+        softmax,
+        fine_tuning,
+        phases,
+        _validation(config),
+        settings.matmul_precision,
         keep_pretrained,
-    )  # fmt: skip
+    )

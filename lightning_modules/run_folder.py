@@ -20,8 +20,15 @@ CONFIG, METRICS, MODEL, ERROR, WORK = (
 
 _PATHS = "data.path", "data.root", "data.unlabeled", "som.from_run"
 # Where the data lies and what computes do not define the result.
-_MAY_CHANGE = ("resume", "data.path", "data.root", "trainer.accelerator", "trainer.devices",
-               "trainer.num_nodes", "trainer.enable_progress_bar")  # fmt: skip
+_MAY_CHANGE = (
+    "resume",
+    "data.path",
+    "data.root",
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.enable_progress_bar",
+)
 
 
 def is_first_process() -> bool:

@@ -124,7 +124,7 @@ def _line_search(
     loss: Loss,
     total: Callable[..., tuple[Tensor, ...]],
 ) -> Tensor:
-    """The best step for each class, by bracketed Newton. Slacks are linear in it: no pass over X."""
+    """The best step for each class, by bracketed Newton. It needs no pass over the features."""
     start, along, size = (
         _dot(gradient, direction),
         _dot(weights, direction),

@@ -1,4 +1,4 @@
-"""A sweep's summary, built from its jobs' files, which is all that survives a launcher or a crash."""
+"""A sweep's summary, built from its jobs' files: only those survive a launcher or a crash."""
 
 import json
 import re
@@ -86,7 +86,7 @@ def write_summary(root: Path) -> list[Job]:
 def over_seeds(
     jobs: list[Job], keys: list[str]
 ) -> dict[tuple[str, ...], tuple[float, float | None]]:
-    """The mean test accuracy for each setting of `keys`, and its deviation if it has several runs."""
+    """The mean test accuracy for each setting of `keys`, and its deviation if there is one."""
     groups: dict[tuple[str, ...], list[Job]] = {}
     for job in jobs:
         if job.metrics:

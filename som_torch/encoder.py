@@ -144,9 +144,17 @@ class PatchEncoder(nn.Module):
         weight, center, projection = operands
         norm = [] if self.norm is None else self.norm.coefficients
         arguments = (
-            extractor.pixels(images.detach()), row_cells, col_cells, pool.side, weight,
-            extractor.size, extractor.stride, norm, center, projection,
-        )  # fmt: skip
+            extractor.pixels(images.detach()),
+            row_cells,
+            col_cells,
+            pool.side,
+            weight,
+            extractor.size,
+            extractor.stride,
+            norm,
+            center,
+            projection,
+        )
         if som.output == "winner":
             return pool.from_counts(kernels.patch_counts(*arguments), row_cells, col_cells)
         rule = som.output, som._code_parameter, pool.reduce == "max"

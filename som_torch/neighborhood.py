@@ -20,7 +20,8 @@ NEIGHBORHOODS = {
     "gaussian": Profile(0.0, 0.0, 0.5, 8.0),
     "bubble": Profile(0.0, 0.0, 0.0, 1.0),
     "triangle": Profile(-1.0, 0.0, 0.0, 1.0),
-    "mexican_hat": Profile(0.0, -1.0, 0.5, 8.0),
+    # With the deeper brim of 1 - r^2, repulsion outweighs attraction and maps fly apart.
+    "mexican_hat": Profile(0.0, -0.25, 0.5, 8.0),
 }
 
 ONLINE_ONLY = ("mexican_hat",)

@@ -72,7 +72,7 @@ def component_planes(
     axes: Any = None,
     cmap: str = "viridis",
 ) -> Any:
-    """One `heatmap` for each of `features` (all, up to 64), titled from `names`. Returns the Axes."""
+    """One `heatmap` for each of `features` (all, up to 64), titled from `names`."""
     chosen = list(range(som.in_features) if features is None else features)
     if not 1 <= len(chosen) <= 64:
         raise ValueError(f"choose 1 to 64 planes with features=, got {len(chosen)}")

@@ -41,7 +41,7 @@ class RegionPool(nn.Module):
         if any(size > side for size, side in zip(self.group, self.shape, strict=True)):
             raise ValueError(f"group must be at most units={units}, got {group}")
         self.units, self.reduce, self.divisions = math.prod(self.shape), reduce, divisions
-        # Cells are the pieces between window edges: kernels pool into those, and windows merge them.
+        # Cells are the pieces between window edges: kernels pool into them, windows merge them.
         edges = sorted({edge for grid in grids for window in grid for edge in window})
         self.side = len(edges) - 1
         self.windows = sum(len(grid) ** 2 for grid in grids)

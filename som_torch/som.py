@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,9 +19,6 @@ from som_torch.precision import FullPrecision
 from som_torch.schedule import Schedule, Span
 from som_torch.source import Source
 from som_torch.starts import starting_weights
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class SOM(FullPrecision):
@@ -243,7 +240,7 @@ class SOM(FullPrecision):
         freeze: bool = True,
         progress: bool = False,
         sync: bool = False,
-    ) -> "Self":
+    ) -> Self:
         """Train on `x` and return the map. If this raises, the map is as it was.
 
         Args:
@@ -252,8 +249,9 @@ class SOM(FullPrecision):
                 It goes to the map's device in blocks.
             rule: ``"batch"`` (one update an epoch; the default), ``"minibatch"`` or ``"online"``
                 (one a row, in float64; the default for a Mexican hat).
-            epochs: Passes over `x`. By default 30 for the batch rule, and enough for 1,000
-                mini-batches or for 500 online steps a unit. With 0, only `init` is applied.
+            epochs: Passes over `x`; with 0, only `init` is applied. By default, enough for 1,000
+                mini-batches or 500 online steps a unit, and for the batch rule 30: 20 in which
+                sigma falls to 0.7 of its last value, and 10 at that last value.
             sigma: ``(first, last)``, falling geometrically; by default from half the long side
                 (a quarter, if it wraps) to 0.7, or to 1.4 for a bubble or triangle.
             lr: Likewise; by default from 0.5 to 0.005 (mini-batch) or 0.01 (online).
@@ -292,9 +290,18 @@ class SOM(FullPrecision):
 
         profile = NEIGHBORHOODS[self.neighborhood]
         job = fitting.Fit(
-            source, self.grid, profile, self._metric, schedule, steps, per_epoch,
-            batch_size, shuffle, generator, group,
-        )  # fmt: skip
+            source,
+            self.grid,
+            profile,
+            self._metric,
+            schedule,
+            steps,
+            per_epoch,
+            batch_size,
+            shuffle,
+            generator,
+            group,
+        )
         passes = getattr(job, rule)(weight)
         if progress:
             passes = tqdm(passes, "Fitting the map", -(-steps // per_epoch), unit="epoch")

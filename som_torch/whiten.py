@@ -1,6 +1,6 @@
 """Decorrelating features."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,6 @@ from som_torch.inputs import as_rows, as_tensor
 from som_torch.kernels.reference import block_rows, widest
 from som_torch.precision import FullPrecision
 from som_torch.source import batch_rows, batches_of
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class Whiten(FullPrecision):
@@ -53,7 +50,7 @@ class Whiten(FullPrecision):
         self.register_buffer("matrix", torch.eye(self.out_features, in_features))
 
     @torch.no_grad()
-    def fit(self, x: Any) -> "Self":
+    def fit(self, x: Any) -> Self:
         """Fit in one pass over ``(..., in_features)`` values or any iterable of such batches."""
         device, wide = self.mean.device, widest(self.mean.device)
         count, mean = 0, torch.zeros_like(self.mean, dtype=wide)

@@ -1,5 +1,9 @@
 import os
 
+# Test workers share the cores, and spinning OpenMP threads would starve each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import torch
 
 # Before anything imports Triton. With a GPU the kernels run there instead.

@@ -180,8 +180,17 @@ def test_schedules():
 
 def test_the_mexican_hat_pushes_far_units_away():
     som = SOM1d(1, 3, neighborhood="mexican_hat")
-    som.fit([[0.0]], init=[[0.5], [1.0], [1.0]], schedule=Schedule.linear(1, 0.5, 1.0))
-    assert som.weight.flatten().tolist() == pytest.approx([0.25, 1, 1 + 1.5 * math.exp(-2)])
+    som.fit([[0.0]], init=[[0.5], [1.0], [1.0]], schedule=Schedule.linear(1, 0.5, 0.5))
+    assert som.weight.flatten().tolist() == pytest.approx([0.25, 1, 1 + 1.5 * math.exp(-8)])
+
+
+@pytest.mark.parametrize("shape", [(1, 30), (10, 10)])
+def test_the_mexican_hat_gives_a_usable_map_by_default(shape):
+    x = torch.rand(2000, 3)
+    hat, bell = (SOM2d(3, shape, neighborhood=name).fit(x) for name in ("mexican_hat", "gaussian"))
+    assert (
+        hat.quantization_error(x) < 1.05 * bell.quantization_error(x) and hat.weight.abs().max() < 2
+    )
 
 
 @pytest.mark.parametrize("method", ["fit", "update", "winners", "quantization_error"])

@@ -59,9 +59,9 @@ def as_images(name: str, array: Any) -> Tensor:
 def as_labels(name: str, array: Any, count: int) -> Any:
     """One label an image, from a vector, a column or one-hot rows."""
     labels = np.asarray(array)
-    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
-        if np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-            labels = labels.argmax(1)
+    is_table = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
+    if is_table and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
     if labels.shape not in ((count,), (count, 1)):
         raise ValueError(f"{name} must have one label an image ({count}), got shape {labels.shape}")
     if labels.dtype.kind == "f":

@@ -18,8 +18,19 @@ from som_torch.patches import as_pixels, brightness
 MAX_PIXELS = 80_000_000
 FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM"
 EXTENSIONS = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp", ".ppm", ".pgm"
-}  # fmt: skip
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".bmp",
+    ".ppm",
+    ".pgm",
+}
 
 
 @contextlib.contextmanager
@@ -86,7 +97,7 @@ class ImageFormat(NamedTuple):
         return self.channels * self.height * self.width
 
     def fitted_size(self, height: int, width: int) -> tuple[int, int]:
-        """Keeps the proportions, but a thin image is widened to a third, to leave room for patches."""
+        """Keeps the proportions, but widens a thin image to a third, as room for patches."""
         scale = min(self.height / height, self.width / width)
         return (
             max(round(height * scale), -(-self.height // 3)),

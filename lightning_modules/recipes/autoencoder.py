@@ -1,4 +1,4 @@
-"""The auto-encoder paper's pipeline: greedy pre-training, a softmax on the frozen stack, fine-tuning."""
+"""The auto-encoder paper's pipeline: pre-training, a softmax on the frozen stack, fine-tuning."""
 
 import contextlib
 import copy

@@ -21,7 +21,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
 
 
 def resident_programs(device: torch.device) -> int:
-    """Enough programs to fill the GPU, for kernels that each loop over items with their own scratch."""
+    """Enough programs to fill the GPU, for kernels that loop over items with their own scratch."""
     processors = 1
     if device.type == "cuda":
         processors = torch.cuda.get_device_properties(device).multi_processor_count

@@ -70,11 +70,25 @@ def _moved(block: tl.tensor, sample: tl.tensor, gains: tl.tensor) -> Any:
 
 @triton.jit(do_not_specialize=["steps", "units"])
 def _scan(
-    weight: tl.tensor, samples: tl.tensor, lr: tl.tensor, sigma: tl.tensor, positions: tl.tensor, winners: tl.tensor, distances: tl.tensor,
-    steps: tl.tensor, units: tl.tensor, row_period: tl.tensor, col_period: tl.tensor,
-    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, RESIDENT: tl.constexpr,
-    PROFILE: tl.constexpr, P: tl.constexpr, ANGULAR: tl.constexpr,
-) -> None:  # fmt: skip
+    weight: tl.tensor,
+    samples: tl.tensor,
+    lr: tl.tensor,
+    sigma: tl.tensor,
+    positions: tl.tensor,
+    winners: tl.tensor,
+    distances: tl.tensor,
+    steps: tl.tensor,
+    units: tl.tensor,
+    row_period: tl.tensor,
+    col_period: tl.tensor,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RESIDENT: tl.constexpr,
+    PROFILE: tl.constexpr,
+    P: tl.constexpr,
+    ANGULAR: tl.constexpr,
+) -> None:
     which, period = tl.program_id(0).to(tl.int64), (row_period, col_period)
     index, k = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
     pointers = weight + (which * units + index[:, None]) * D + k
@@ -138,9 +152,23 @@ def scan(
     block = min(triton.next_power_of_2(units), max(1, BLOCK_VALUES // width))
     inputs = (tensor.contiguous() for tensor in (samples, lr, sigma, positions))
     launch(
-        _scan, maps, moved, *inputs, winners, distances, steps, units, *map(float, period),
-        D=features, WIDTH=width, BLOCK=block, RESIDENT=units <= block,
-        PROFILE=tuple(map(float, profile)), P=norm_code(p), ANGULAR=angular,
-        num_warps=max(1, min(8, block * width // 512)), num_stages=1,
-    )  # fmt: skip
+        _scan,
+        maps,
+        moved,
+        *inputs,
+        winners,
+        distances,
+        steps,
+        units,
+        *map(float, period),
+        D=features,
+        WIDTH=width,
+        BLOCK=block,
+        RESIDENT=units <= block,
+        PROFILE=tuple(map(float, profile)),
+        P=norm_code(p),
+        ANGULAR=angular,
+        num_warps=max(1, min(8, block * width // 512)),
+        num_stages=1,
+    )
     return moved, winners, distances

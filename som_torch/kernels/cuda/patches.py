@@ -1,4 +1,4 @@
-"""Images to pooled codes in one pass. Each program keeps one tile of patches, which stays in cache."""
+"""Images to pooled codes in one pass. Each program keeps one tile of patches in cache."""
 
 import math
 from collections.abc import Sequence
@@ -123,10 +123,21 @@ def _fill_tile(
 
 @triton.jit(do_not_specialize=["count", "units"])
 def _count(
-    counts: tl.tensor, count: tl.tensor, source: tl.tuple,
-    weight: tl.tensor, center: tl.tensor, scale: tl.tensor, scaled: tl.tensor, sizes: tl.tensor, radius: tl.tensor, units: tl.tensor,
-    WINDOW: tl.constexpr, NORM: tl.constexpr, OUT: tl.constexpr, D: tl.constexpr,
-) -> None:  # fmt: skip
+    counts: tl.tensor,
+    count: tl.tensor,
+    source: tl.tuple,
+    weight: tl.tensor,
+    center: tl.tensor,
+    scale: tl.tensor,
+    scaled: tl.tensor,
+    sizes: tl.tensor,
+    radius: tl.tensor,
+    units: tl.tensor,
+    WINDOW: tl.constexpr,
+    NORM: tl.constexpr,
+    OUT: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
     book = weight, center, scale, scaled, sizes, radius, units
     tiles, cells = tl.cdiv(source[8] * source[9], ROWS), source[10] * source[10]
     for item in range(tl.program_id(0), count * tiles, tl.num_programs(0)):
@@ -174,10 +185,21 @@ def _pool(
 
 @triton.jit(do_not_specialize=["count", "units"])
 def _encode(
-    pooled: tl.tensor, count: tl.tensor, source: tl.tuple, spoiled: tl.tensor, weight: tl.tensor, sizes: tl.tensor, units: tl.tensor,
-    parameter: tl.tensor, WINDOW: tl.constexpr, NORM: tl.constexpr, OUT: tl.constexpr, D: tl.constexpr,
-    ENCODING: tl.constexpr, MAXIMUM: tl.constexpr,
-) -> None:  # fmt: skip
+    pooled: tl.tensor,
+    count: tl.tensor,
+    source: tl.tuple,
+    spoiled: tl.tensor,
+    weight: tl.tensor,
+    sizes: tl.tensor,
+    units: tl.tensor,
+    parameter: tl.tensor,
+    WINDOW: tl.constexpr,
+    NORM: tl.constexpr,
+    OUT: tl.constexpr,
+    D: tl.constexpr,
+    ENCODING: tl.constexpr,
+    MAXIMUM: tl.constexpr,
+) -> None:
     cells = source[10] * source[10]
     for item in range(tl.program_id(0), count, tl.num_programs(0)):
         image = tl.cast(item, tl.int64)
@@ -253,10 +275,19 @@ def _launch(
     )
     shape = height, width, row_cells.shape[1], col_cells.shape[1], side
     launch(
-        kernel, programs, out, count, (*(tensor.contiguous() for tensor in tensors), *shape), *arguments,
-        WINDOW=(*size, *stride, length, channels), NORM=tuple(norm), OUT=projected,
-        D=projected or length, **constants, **OPTIONS,
-    )  # fmt: skip
+        kernel,
+        programs,
+        out,
+        count,
+        (*(tensor.contiguous() for tensor in tensors), *shape),
+        *arguments,
+        WINDOW=(*size, *stride, length, channels),
+        NORM=tuple(norm),
+        OUT=projected,
+        D=projected or length,
+        **constants,
+        **OPTIONS,
+    )
 
 
 def patch_counts(

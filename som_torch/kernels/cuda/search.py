@@ -179,10 +179,21 @@ def search(
 
 @triton.jit(do_not_specialize=["count", "units"])
 def _nearest(
-    x: tl.tensor, winners: tl.tensor, distances: tl.tensor, count: tl.tensor,
-    weight: tl.tensor, center: tl.tensor, scale: tl.tensor, scaled: tl.tensor, sizes: tl.tensor, radius: tl.tensor, units: tl.tensor,
-    D: tl.constexpr, P: tl.constexpr, MASKED: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    winners: tl.tensor,
+    distances: tl.tensor,
+    count: tl.tensor,
+    weight: tl.tensor,
+    center: tl.tensor,
+    scale: tl.tensor,
+    scaled: tl.tensor,
+    sizes: tl.tensor,
+    radius: tl.tensor,
+    units: tl.tensor,
+    D: tl.constexpr,
+    P: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> None:
     book = weight, center, scale, scaled, sizes, radius, units
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     winner = search(x + row * D, row < count, book, D, P, MASKED)

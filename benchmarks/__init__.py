@@ -1,0 +1,1 @@
+"""Measurements beside the peers. Run them from a checkout, as in ``python -m benchmarks.speed``."""
