@@ -53,7 +53,8 @@ class FeatureStore:
             )
             with atomic(self.path) as file:
                 for batch in batches:
-                    file.write(model.encode(*batch.load(), self.views).half().cpu().numpy().data)
+                    images, sizes = batch.load()
+                    file.write(model.encode(images, sizes, self.views).half().cpu().numpy().data)
         self.run.barrier()
         mapped = np.memmap(self.path, np.float16, "r", shape=self.shape) if self.shape[0] else None
         self.features = torch.empty(self.shape).half() if mapped is None else as_tensor(mapped)

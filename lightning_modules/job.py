@@ -1,5 +1,6 @@
 """One job: start its processes, load the data, run the recipe, write the results."""
 
+import functools
 import logging
 import shutil
 import time
@@ -38,14 +39,15 @@ def launch(config: Any, folder: Path, map_cache: Path | None) -> None:
         fabric = Fabric(**hardware)
     except Exception as error:
         raise ValueError(f"trainer: {error}") from error
+    work = functools.partial(_work, config=config, folder=folder, map_cache=map_cache)
     if not hasattr(fabric.strategy, "parallel_devices"):
-        _work(fabric, config, folder, map_cache)
+        work(fabric)
         return
     # Lightning's other way to start processes reruns the command, and with it a whole sweep.
     started = TorchElasticEnvironment.detect() or SLURMEnvironment.detect()
     fabric = Fabric(**hardware, strategy="ddp" if started else "ddp_spawn")
     try:
-        fabric.launch(_work, config, folder, map_cache)
+        fabric.launch(work)
     except ProcessRaisedException as error:
         kind, _, message = str(error).strip().rpartition("\n")[2].partition(": ")
         if kind in _names(USER_ERRORS):

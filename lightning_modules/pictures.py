@@ -29,7 +29,7 @@ def draw_confusion(path: Path, counts: Tensor, classes: Sequence[str]) -> None:
     shares = 100 * counts / counts.sum(1, keepdim=True).clamp_min(1)
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     if len(classes) <= 128:
-        style = {"fontsize": 9 if len(classes) <= 40 else 6, "parse_math": False}
+        style: dict[str, Any] = {"fontsize": 9 if len(classes) <= 40 else 6, "parse_math": False}
         names = [name.encode(errors="replace").decode() for name in classes]
         ax.set_xticks(range(len(classes)), names, rotation=90, **style)
         ax.set_yticks(range(len(classes)), names, **style)
@@ -109,9 +109,12 @@ def draw_sweep(
             (places[ticks.index(setting[across])], mean, deviation or 0)
         )
     for label, points in lines.items():
-        ax.errorbar(*zip(*sorted(points), strict=True), fmt=style, capsize=3, label=label)
+        x, y, spread = zip(*sorted(points), strict=True)
+        ax.errorbar(x, y, spread, fmt=style, capsize=3, label=label)
     if len(ticks) <= 16:
-        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 50 else {}
+        slanted: dict[str, Any] = (
+            {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 50 else {}
+        )
         ax.set_xticks(places, ticks, parse_math=False, **slanted)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.set(xlabel=keys[across], ylabel="test accuracy")

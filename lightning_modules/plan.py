@@ -111,7 +111,7 @@ def autoencoder_recipe(
     check_count("the number of autoencoder.upper_rates", len(settings.upper_rates))
     layers = []
     for depth in range(len(settings.widths)):
-        own = stack[1 + 2 * depth : 3 + 2 * depth]
+        own: Any = stack[1 + 2 * depth : 3 + 2 * depth]
         corruption, loss = build_corruption(config.corruption), settings.loss
         if depth:
             rate = settings.upper_rates[min(depth, len(settings.upper_rates)) - 1]

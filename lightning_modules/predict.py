@@ -28,7 +28,7 @@ def predict(run: Path, source: Path, output: Path, features: Path | None, device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"device={device} cannot be used: {error}") from error
     images = unlabeled_images(source, "input")
-    rows = []
+    rows: list[tuple[str, str, float]] = []
     with torch.no_grad(), atomic(features) if features else contextlib.nullcontext() as file:
         if file:
             shape = len(images), model.head.in_features

@@ -14,18 +14,18 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_modules import checkpoint
+from lightning_modules.checkpoint import load, save
 from lightning_modules.data.splits import Split
 from lightning_modules.run_folder import WORK
 from som_torch.distributed import active_group, all_gather
 
 
 class _AtomicIO(TorchCheckpointIO):
-    def save_checkpoint(self, content: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
-        checkpoint.save(Path(path), content)
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        save(Path(path), checkpoint)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        return checkpoint.load(Path(path))
+        return load(Path(path))
 
 
 class _EveryEpoch(Callback):
@@ -89,7 +89,7 @@ class Run:
         paths = [self.work / f"{name}.ckpt", *([shared] if shared else [])]
         found = next((path for path in paths if path.exists()), None)
         if all(all_gather(found is not None, self.group)) and found:
-            saved = checkpoint.load(found)
+            saved = load(found)
             self.seconds[name] = saved["seconds"] if found != shared else 0.0
             if module is not None:
                 module.load_state_dict(saved["state_dict"])
@@ -101,9 +101,7 @@ class Run:
         if self.rank == 0:
             state = None if module is None else module.state_dict()
             for path in paths:
-                checkpoint.save(
-                    path, {"state_dict": state, "result": result, "seconds": self.seconds[name]}
-                )
+                save(path, {"state_dict": state, "result": result, "seconds": self.seconds[name]})
             self.epoch_file(name).unlink(missing_ok=True)
         return result
 

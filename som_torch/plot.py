@@ -107,7 +107,7 @@ def label_map(som: SOM, unit_labels: Any, ax: Axes | None = None) -> Axes:
     _cells(som, ax, "Labels", facecolors=colors[indices])
     if len(classes) <= 20:
         handles = [Patch(color=color) for color in colors[: len(classes)]]
-        place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+        place: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
         for text in ax.legend(handles, list(map(str, classes)), **place).get_texts():
             text.set_parse_math(False)
     return ax
@@ -119,11 +119,11 @@ def tiles(images: Tensor, columns: int, ax: Axes | None = None, indents: Any = N
     # Enlarged, so that the gaps are thin also between tiny patches.
     zoom = max(1, min(16 // max(height, width), 2048 // (columns * width)))
     pixels = images.detach().cpu().float().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).clamp(0, 1)
-    pixels = pixels.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).numpy()
+    enlarged = pixels.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).numpy()
     down, across, rows = height * zoom + 1, width * zoom + 1, -(-count // columns)
     shifts = [0] * rows if indents is None else [round(shift * across) for shift in indents]
     sheet = np.ones((rows * down, columns * across + max(shifts), 3), np.float32)
-    for index, tile in enumerate(pixels):
+    for index, tile in enumerate(enlarged):
         row, col = divmod(index, columns)
         top, left = row * down, col * across + shifts[row]
         sheet[top : top + down - 1, left : left + across - 1] = tile

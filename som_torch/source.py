@@ -97,7 +97,8 @@ class Source:
         """The samples of all processes in the group."""
         if group is None:
             return self.sample
-        mine = Block(*(None if part is None else part.cpu() for part in self.sample))
+        rows, weights = self.sample
+        mine = Block(rows.cpu(), None if weights is None else weights.cpu())
         return self._place(join(all_gather(mine, group)))
 
     def blocks(

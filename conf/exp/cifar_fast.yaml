@@ -18,11 +18,11 @@ stack: # each level lists only what differs from the settings above
     patch: {size: 4}
     som: {units: [16, 16]}
     pyramid: {grid: [14, 2, 1]}
-  components: 96
-  eps: 0.1 # of the PCA whitening between the levels
+  components: 64
+  eps: 1.0 # of the PCA whitening between the levels
   upper:
     patch: {size: 3, whiten: 1.0}
-    som: {units: [16, 32], patches: 100000}
+    som: {units: [16, 32], patches: 100000, threshold: 0.1}
     pyramid: {grid: [6, 4, 1]}
 views:
   train: [[0, 0, 0], [1, 0, 0]]

@@ -3,7 +3,7 @@
 defaults:
   - override /data: mnist
 
-patch: {size: 7, normalize: true, eps: 0.01, clip: false, whiten: 0.1}
+patch: {size: 7, normalize: true, eps: 0.01, clip: false, whiten: 1.0}
 som:
   units: [16, 32]
   rule: batch

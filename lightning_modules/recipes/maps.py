@@ -1,5 +1,6 @@
 """Fitting the maps of a feature extractor, with no labels."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,23 +68,20 @@ def fit_encoder(run: Run, encoder: PatchEncoder, splits: Sequence[Split], how: M
             for block in patches.split(block_rows(patches.shape[1])):
                 block.copy_(layer(block))
 
-    shared = {"sync": run.group is not None, "progress": run.shows_progress, "shuffle": False}
+    fit = functools.partial(som.fit, progress=run.shows_progress, shuffle=False)
+    together = functools.partial(fit, run.shard(patches), init=None, sync=run.group is not None)
     if how.follows_paper():
-        som.fit(patches, rule="online", schedule=paper, init=None, **shared | {"sync": False})
+        fit(patches, rule="online", schedule=paper, init=None)
     elif how.control in ("kmeans", "random"):
         som.fit(patches, init="sample", epochs=0)
         if how.control == "kmeans":
-            lloyd = Schedule.linear(how.epochs or 30, lr=1.0, sigma=0.0)
-            som.fit(run.shard(patches), init=None, schedule=lloyd, **shared)
+            together(schedule=Schedule.linear(how.epochs or 30, lr=1.0, sigma=0.0))
     elif how.rule == "online":
-        som.fit(
-            patches, rule="online", epochs=how.epochs, sigma=how.sigma, **shared | {"sync": False}
-        )
+        fit(patches, rule="online", epochs=how.epochs, sigma=how.sigma)
     else:
         som.fit(patches, epochs=0)
-        options = {"rule": how.rule, "epochs": how.epochs, "sigma": how.sigma, "init": None}
         size = -(-MINIBATCH // run.world_size)
-        som.fit(run.shard(patches), batch_size=size, **options, **shared)
+        together(rule=how.rule, epochs=how.epochs, sigma=how.sigma, batch_size=size)
     for buffer in encoder.buffers():
         buffer.copy_(from_first(buffer, run.group))
 

@@ -96,8 +96,15 @@ class PatchRecipe:
 
 
 def _fit(run: Run, svm: Any, training: Any, validation: Any = None) -> None:
-    epochs = len(svm.penalties)
-    limits = {"max_epochs": epochs, "min_epochs": 0, "max_steps": -1, "precision": "32-true"}
-    whole = {"limit_train_batches": 1.0, "limit_val_batches": 0 if validation is None else 1.0}
-    trainer = run.trainer("SVM", check_val_every_n_epoch=1, **limits, **whole)
+    # An SVM's epoch is one whole solution, so the user's limits on epochs and steps do not apply.
+    trainer = run.trainer(
+        "SVM",
+        max_epochs=len(svm.penalties),
+        min_epochs=0,
+        max_steps=-1,
+        precision="32-true",
+        limit_train_batches=1.0,
+        limit_val_batches=0 if validation is None else 1.0,
+        check_val_every_n_epoch=1,
+    )
     trainer.fit(svm, training, validation)
