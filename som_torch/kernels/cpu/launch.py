@@ -35,9 +35,10 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(**_OPTIONS)(function)
 
 
-def piece(function: Callable[..., Any]) -> Any:
+def piece(function: Callable[..., Any], **options: Any) -> Any:
     """A part of kernels, inlined so that vectors stay in registers."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    options |= {"forceinline": True, "no_cpython_wrapper": True}
+    return numba.njit(**options, **_OPTIONS)(function)
 
 
 def as_array(tensor: Tensor) -> Array:

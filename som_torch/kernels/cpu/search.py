@@ -5,13 +5,12 @@ scores differ by more than that error is settled. For any other row, the units w
 are measured again by float64 differences of the original values.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
-from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece, run_parts
@@ -25,6 +24,7 @@ from som_torch.kernels.cpu.simd import (
     load,
     sqrt,
     store,
+    trailing_zeros,
     where,
 )
 
@@ -52,7 +52,7 @@ def fold(p: float, so_far: Any, gap: Any) -> Any:
     return max(so_far, abs(gap))
 
 
-@numba.njit(fastmath={"reassoc", "contract"}, forceinline=True, no_cpython_wrapper=True)
+@functools.partial(piece, fastmath={"reassoc", "contract"})
 def measure(rows: Array, row: int, weight: Array, unit: int, scale: float, p: float) -> float:
     """The float64 `fold` of a row's scaled differences from a unit, less any missing ones."""
     size = 0.0

@@ -14,12 +14,14 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
+from numba.cpython.unsafe import numbers
 from numba.extending import models, overload, register_model
 
 from som_torch.kernels.cpu.launch import Array, piece
 
-# Its stubs keep the typing context as a parameter, which callers do not pass.
+# numba's stubs keep the typing context as a parameter, which callers do not pass.
 intrinsic: Any = extending.intrinsic
+trailing_zeros: Any = numbers.trailing_zeros
 
 FEATURES: str = cpu_target.target_context.codegen().magic_tuple()[2]
 # Five accumulators and an operand must fit the register file: 32 x 64 bytes with AVX-512,

@@ -1,0 +1,128 @@
+"""Every feature as users call it: ``python -m benchmarks.interfaces [MNIST.npz]``."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+import som_torch as st
+from benchmarks.races import clustered
+from benchmarks.timing import duration, once, print_row, race
+from som_torch import plot
+from som_torch.sklearn import SelfOrganizingMap
+
+OPTIONS = [
+    {},
+    {"distance": "cosine"},
+    {"distance": "manhattan"},
+    {"distance": "chebyshev"},
+    {"hexagonal": True},
+    {"periodic": True},
+    {"neighborhood": "bubble"},
+    {"missing": "mask"},
+]
+
+Work = Iterator[tuple[str, Callable[[], Any]]]
+
+
+def on_tables(rows: int, features: int, side: int) -> Work:
+    x = clustered(rows, features)
+    for options in OPTIONS:
+        name = ", ".join(f"{key}={value!r}" for key, value in options.items())
+        yield f"`fit` {name}", functools.partial(st.SOM2d(features, side, **options).fit, x)
+    som = st.SOM2d(features, side).fit(x)
+    for rule in ("minibatch", "online"):
+        yield f"`fit` rule={rule!r}", functools.partial(st.SOM2d(features, side).fit, x, rule=rule)
+    for method in ("winners", "quantization_error", "topographic_error"):
+        yield f"`{method}`", functools.partial(getattr(som, method), x)
+    for output in ("prototype", "distance", "soft", "threshold"):
+        yield (
+            f"forward, {output}",
+            functools.partial(st.SOM2d(features, side, output=output).eval(), x),
+        )
+    estimator = SelfOrganizingMap((side, side))
+    for method in ("fit", "predict", "transform"):
+        yield f"estimator `{method}`", functools.partial(getattr(estimator, method), x.numpy())
+    yield (
+        "`plot.u_matrix`, saved",
+        lambda: plot.u_matrix(som, Figure().subplots()).figure.savefig(os.devnull, format="png"),
+    )
+
+
+def on_images(count: int) -> Work:
+    images = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
+    for output in ("winner", "threshold", "triangle", "soft"):
+        layers = (
+            st.PatchExtractor(5),
+            st.PatchNorm(),
+            st.SOM1d(75, 200, output=output),
+            st.PyramidPool(200),
+        )
+        yield (
+            f"`PatchEncoder`, {output}",
+            functools.partial(st.PatchEncoder(*layers).eval(), images),
+        )
+    for baseline in (st.PHOG(), st.Icon(), st.ColorHistogram()):
+        yield f"`{type(baseline).__name__}`", functools.partial(baseline, images)
+    yield "`SOMCorruption`", functools.partial(st.SOMCorruption(), images * (images[:, :1] > 200))
+
+
+def table(titles: list[str], columns: list[Work]) -> None:
+    print()
+    print_row(["", *titles], header=True)
+    for row in zip(*columns, strict=True):
+        times = [race({"som_torch": work}, budget=0.1)["som_torch"][0] for _, work in row]
+        print_row([row[0][0], *map(duration, times)])
+
+
+def processes() -> None:
+    def python(*arguments: str, **environment: str) -> float:
+        line, env = [sys.executable, *arguments], os.environ | environment
+        return once(lambda: subprocess.run(line, env=env, check=True, capture_output=True))[0]
+
+    print()
+    print_row(["whole process", "time"], header=True)
+    fit = "import torch, som_torch; som_torch.SOM2d(4, 8).fit(torch.rand(99, 4))"
+    with tempfile.TemporaryDirectory() as cache:
+        for name, code in (
+            ("`import torch`", "import torch"),
+            ("`import som_torch`", "import som_torch"),
+            ("the first `fit` ever, which compiles", fit),
+            ("the first `fit` of a later process", fit),
+        ):
+            print_row([name, duration(python("-c", code, NUMBA_CACHE_DIR=cache))])
+    print_row(["`train --help`", duration(python("-m", "lightning_modules.train", "--help"))])
+
+
+def main() -> None:
+    shapes = [(700, 7, 10), (30_000, 100, 30)]
+    table(
+        [f"{r:,} x {f}, {s * s} units" for r, f, s in shapes],
+        [on_tables(*shape) for shape in shapes],
+    )
+    table(["1 image", "3,000 images"], [on_images(1), on_images(3000)])
+    processes()
+    if sys.argv[1:]:
+        digits = torch.from_numpy(np.load(sys.argv[1])["x_train"])[:, None]
+        print()
+        print_row(["grid", f"corrupting {len(digits):,} images", "ink removed"], header=True)
+        for grid in (13, 10, 7, 3):
+            seconds, kept = once(functools.partial(st.SOMCorruption(grid), digits))
+            print_row(
+                [
+                    grid,
+                    duration(seconds),
+                    f"{1 - kept.count_nonzero() / digits.count_nonzero():.1%}",
+                ]
+            )
+
+
+if __name__ == "__main__":
+    main()
