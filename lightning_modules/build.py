@@ -39,8 +39,12 @@ def levels(config: Any) -> list[Any]:
     return [base, *(OmegaConf.merge(base, config.stack[name]) for name in ("lower", "upper"))]
 
 
+def _is_triple(value: Any) -> bool:
+    return OmegaConf.is_list(value) and len(value) == 3
+
+
 def build_views(views: Any) -> list[View]:
-    if not views or any(not OmegaConf.is_list(view) or len(view) != 3 for view in views):
+    if not (OmegaConf.is_list(views) and views and all(map(_is_triple, views))):
         raise ValueError(f"views must be a list of [flip, down, right], got {views}")
     return [View(bool(flip), int(down), int(right)) for flip, down, right in views]
 
@@ -60,6 +64,8 @@ def _encoder(level: Any, channels: int) -> PatchEncoder:
     layers.append(kind(features, units, **options))
     if pyramid.grid is None:
         layers.append(PyramidPool(units, pyramid.levels, group, pyramid.reduce))
+    elif not _is_triple(pyramid.grid):
+        raise ValueError(f"pyramid.grid must be [divisions, window, stride], got {pyramid.grid}")
     else:
         divisions, window, stride = pyramid.grid
         layers.append(GridPool(units, divisions, window, stride, group, pyramid.reduce))
@@ -95,6 +101,7 @@ def _baseline(config: Any, image: ImageFormat) -> tuple[list[nn.Module], int]:
 def build_model(config: Any, image: ImageFormat, classes: list[str]) -> ImageClassifier:
     check_option("pipeline", config.pipeline, ("patches", "autoencoder"))
     features: nn.Module
+    min_size = [1, 1]
     if config.pipeline == "autoencoder":
         widths = [image.values, *config.autoencoder.widths]
         check_count("the number of autoencoder.widths", len(widths) - 1)
@@ -105,4 +112,15 @@ def build_model(config: Any, image: ImageFormat, classes: list[str]) -> ImageCla
         check_option("features", config.features, ("som", "icon", "phog", "colors"))
         branches, width = (_map_branches if config.features == "som" else _baseline)(config, image)
         features = JoinedFeatures(branches, config.svm.power)
-    return ImageClassifier(image, classes, features, width, build_views(config.views.test)).eval()
+        min_size = list(map(max, zip(min_size, *map(_min_size, branches), strict=True)))
+    views = build_views(config.views.test)
+    return ImageClassifier(image, classes, features, width, views, min_size).eval()
+
+
+def _min_size(branch: nn.Module) -> tuple[int, int]:
+    if isinstance(branch, PatchEncoder | TwoLevels):
+        return (branch.lower if isinstance(branch, TwoLevels) else branch).min_size
+    if isinstance(branch, PHOG | ColorHistogram):
+        side = branch.pyramid.divisions + (2 if isinstance(branch, PHOG) else 0)
+        return side, side
+    return 1, 1

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from omegaconf.errors import OmegaConfBaseException
+
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIG_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf")
 
-USER_ERRORS = ValueError, TypeError, OSError
+USER_ERRORS = ValueError, TypeError, OSError, OmegaConfBaseException
 
 
 @contextlib.contextmanager

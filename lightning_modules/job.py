@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_modules import checkpoint, evaluation, pictures, plan, run_folder
@@ -34,6 +35,10 @@ def launch(config: Any, folder: Path, map_cache: Path | None) -> None:
     _quiet_lightning()
     options = config.trainer
     check_option("trainer.strategy", options.strategy, ("auto", "ddp", "ddp_spawn"))
+    # The other precisions would convert the weights, which stay float32.
+    check_option(
+        "trainer.precision", str(options.precision), ("32", "32-true", "16-mixed", "bf16-mixed")
+    )
     hardware = {key: plain(options[key]) for key in ("accelerator", "devices", "num_nodes")}
     try:
         fabric = Fabric(**hardware)
@@ -83,6 +88,11 @@ def _work(fabric: Fabric, config: Any, folder: Path, map_cache: Path | None) -> 
         for leftover in folder.glob(f"**/.*{PARTIAL}"):
             leftover.unlink()
 
+    try:
+        run.trainer("")
+    except (TypeError, MisconfigurationException) as error:
+        raise ValueError(f"trainer: {error}") from error
+
     with run.timed("data"):
         # The first process downloads, and the others then find the cache.
         if run.rank == 0:
@@ -90,6 +100,7 @@ def _work(fabric: Fabric, config: Any, folder: Path, map_cache: Path | None) -> 
         run.barrier()
         if run.rank != 0:
             data = load_data(config.data, folder)
+        run.check_same_data(data.fingerprint())
     run.reseed("build")
     check_memory(config, data, run.device)
     model = build_model(config, data.format, data.classes).to(run.device)
@@ -144,6 +155,7 @@ def _report(
         **trained.metrics,
         "train_images": len(data.train),
         "test_images": len(data.test),
+        "image_format": list(model.format),
         "features": model.head.in_features,
         "device": torch.cuda.get_device_name(run.device) if on_gpu else run.device.type,
         "processes": run.world_size,

@@ -76,8 +76,10 @@ class ImageClassifier(nn.Module):
         features: nn.Module,
         width: int,
         views: Sequence[View],
+        min_size: Sequence[int] = (1, 1),
     ) -> None:
         super().__init__()
+        self.min_size = tuple(min_size)
         self.format, self.classes, self.views = image_format, classes, views
         self.features, self.head = features, nn.Linear(width, len(classes))
 
@@ -87,9 +89,13 @@ class ImageClassifier(nn.Module):
         values = max(self.head.in_features, self.format.values)
         return min(8192, 2 * block_rows(values, self.head.weight) + 64)
 
+    def roomy(self, sizes: Tensor | None) -> Tensor | None:
+        """An image too thin for the patches and the pooling takes in the padding that it needs."""
+        return None if sizes is None else torch.maximum(sizes, sizes.new_tensor(self.min_size))
+
     def encode(self, images: Tensor, sizes: Tensor | None, views: Sequence[View]) -> Tensor:
         """``(B, views, features)`` for images that are already in `format`."""
-        device = self.head.weight.device
+        device, sizes = self.head.weight.device, self.roomy(sizes)
         seen = [apply_view(images.to(device), sizes, view) for view in views]
         if isinstance(self.features, nn.Sequential):
             return torch.stack([self.features(as_pixels(one)) for one in seen], 1)

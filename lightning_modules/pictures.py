@@ -112,10 +112,9 @@ def draw_sweep(
         x, y, spread = zip(*sorted(points), strict=True)
         ax.errorbar(x, y, spread, fmt=style, capsize=3, label=label)
     if len(ticks) <= 16:
-        slanted: dict[str, Any] = (
-            {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 50 else {}
-        )
-        ax.set_xticks(places, ticks, parse_math=False, **slanted)
+        ax.set_xticks(places, ticks, parse_math=False)
+        if sum(map(len, ticks)) > 50:
+            ax.tick_params("x", labelrotation=30, labelrotation_mode="xtick")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.set(xlabel=keys[across], ylabel="test accuracy")
     ax.grid(alpha=0.3)

@@ -91,9 +91,9 @@ def _earlier_maps(config: Any, model: ImageClassifier) -> dict[str, Any]:
 
 def build_corruption(config: Any) -> nn.Module | None:
     check_option("corruption.method", config.method, ("none", "mask", "som"))
-    if config.method == "som":
-        return SOMCorruption(plain(config.grid), config.threshold)
-    return MaskCorruption(config.rate) if config.method == "mask" else None
+    # Both are built, and so checked, because the run's pictures show both.
+    som, mask = SOMCorruption(plain(config.grid), config.threshold), MaskCorruption(config.rate)
+    return {"none": None, "mask": mask, "som": som}[config.method]
 
 
 def _optimization(phase: Any) -> Optimization:

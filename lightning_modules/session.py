@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from lightning_modules.checkpoint import load, save
 from lightning_modules.data.splits import Split
+from lightning_modules.files import write_text
 from lightning_modules.run_folder import WORK
 from som_torch.distributed import active_group, all_gather
 
@@ -104,6 +105,19 @@ class Run:
                 save(path, {"state_dict": state, "result": result, "seconds": self.seconds[name]})
             self.epoch_file(name).unlink(missing_ok=True)
         return result
+
+    def check_same_data(self, fingerprint: int) -> None:
+        """Saved features and stages belong to the images that they were made from."""
+        path = self.work / "data.txt"
+        has_work = any(self.work.glob("*.ckpt")) or any(self.work.glob("*.f16"))
+        if has_work and path.exists() and path.read_text() != str(fingerprint):
+            raise ValueError(
+                f"the training data has changed since the run in {self.folder} began; "
+                "restore it, or start a new run"
+            )
+        self.barrier()
+        if self.rank == 0:
+            write_text(path, str(fingerprint))
 
     def epoch_file(self, name: str) -> Path:
         return self.work / f"{name}-epoch.ckpt"

@@ -99,6 +99,18 @@ def over_seeds(
     return result
 
 
+def _plotted(jobs: list[Job]) -> tuple[list[str], Any]:
+    keys = [key for key in swept_keys(jobs) if key != "seed"] or ["seed"]
+    if "pyramid.group" in keys:
+        # Grouping is about the length of the features, so that is its axis.
+        keys[keys.index("pyramid.group")] = "feature size"
+        jobs = [
+            job._replace(overrides=[*job.overrides, f"feature size={job.metrics.get('features')}"])
+            for job in jobs
+        ]
+    return keys, over_seeds(jobs, keys)
+
+
 def _report(jobs: list[Job]) -> str:
     keys = swept_keys(jobs)
     rows = [["job", *keys, "test accuracy", "validation", "seconds", "status"]]
@@ -136,8 +148,7 @@ class Summary(Callback):
         if not (root / JOBS).exists():
             return
         jobs = write_summary(root)
-        keys = [key for key in swept_keys(jobs) if key != "seed"] or ["seed"]
-        draw_sweep(root / "summary.png", keys, over_seeds(jobs, keys))
+        draw_sweep(root / "summary.png", *_plotted(jobs))
         print(f"\n{_report(jobs)}\n\nSummary: {root / SUMMARY}")
         if failed := sum(job.status != "ok" for job in jobs):
             sys.exit(f"Error: {failed} of {len(jobs)} jobs failed")

@@ -24,6 +24,7 @@ def run_table(metrics: dict[str, Any], folder: Path) -> str:
         ("  before fine-tuning", percent(get("test_accuracy_before_fine_tuning"))),
         ("validation accuracy", percent(get("validation_accuracy"))),
         ("images", f"{metrics['train_images']:,} training, {metrics['test_images']:,} test"),
+        ("image shape", " x ".join(map(str, metrics["image_format"]))),
         ("features", f"{metrics['features']:,}"),
         ("SVM penalty C", f"{metrics['C']:.3g}" if "C" in metrics else ""),
         ("seconds", ", ".join(f"{name} {time:.1f}" for name, time in metrics["seconds"].items())),

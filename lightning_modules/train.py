@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import sys
 import traceback
@@ -50,7 +49,7 @@ def _sweep_job(config: DictConfig, folder: Path, overrides: list[str]) -> float:
     except Exception as error:
         detail = error if isinstance(error, USER_ERRORS) else traceback.format_exc()
         print(f"Error in job {folder.name}: {detail}", file=sys.stderr)
-        return math.nan
+        return 0.0  # the worst score; NaN would end an Optuna search
     finally:
         sweep.write_summary(root)
 

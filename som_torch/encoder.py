@@ -64,6 +64,12 @@ class PatchEncoder(nn.Module):
         return self.pool.out_features(self._values_per_unit)
 
     @property
+    def min_size(self) -> tuple[int, int]:
+        """The least height and width with a patch for every division of the pooling layer."""
+        (rows, cols), (down, across) = self.extractor.size, self.extractor.stride
+        return rows + (self.pool.divisions - 1) * down, cols + (self.pool.divisions - 1) * across
+
+    @property
     def _values_per_unit(self) -> int:
         return 2 if self.som.output == "threshold" else 1
 

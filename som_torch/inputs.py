@@ -17,7 +17,7 @@ def as_tensor(data: Any, name: str = "x") -> Tensor:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
         if array.dtype.kind == "u" and array.itemsize > 1:
-            array = array.astype(np.float64)
+            array = array.astype(np.int32 if array.itemsize == 2 else np.float64)
         if not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         with warnings.catch_warnings():
@@ -31,14 +31,21 @@ def as_tensor(data: Any, name: str = "x") -> Tensor:
 
 def check_columns(frame: Any) -> None:
     for column, dtype in zip(frame.columns, frame.dtypes, strict=True):
-        if getattr(dtype, "kind", "O") not in "biuf":
+        # pandas describes a dtype by its kind, and polars by a method.
+        if not (dtype.kind in "biuf" if hasattr(dtype, "kind") else dtype.is_numeric()):
             raise TypeError(f"column {column!r} is not numeric (dtype {dtype}); drop or encode it")
 
 
 def _frame_values(frame: Any) -> Any:
     check_columns(frame)
+    if not hasattr(frame, "iloc"):
+        return frame.to_numpy()
     single = all(dtype == np.float32 for dtype in frame.dtypes)
     return frame.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
+
+
+def column_names(data: Any) -> list[Any] | None:
+    return list(data.columns) if hasattr(data, "columns") else None
 
 
 def as_rows(x: Tensor, features: int) -> Tensor:

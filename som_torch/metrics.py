@@ -9,6 +9,17 @@ from torchmetrics import Metric
 from som_torch.som import SOM
 
 
+class _Reference:
+    """Keeps the map out of the metric's `state_dict`, and a clone measuring the live map."""
+
+    def __init__(self, som: SOM) -> None:
+        self.som = som
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Reference":
+        # In a copy of a whole model, the map has been copied too.
+        return _Reference(memo.get(id(self.som), self.som))
+
+
 class _MapError(Metric):
     higher_is_better = False
     is_differentiable = False
@@ -19,17 +30,16 @@ class _MapError(Metric):
 
     def __init__(self, som: SOM, **options: Any) -> None:
         super().__init__(**options)
-        # Not a submodule: the map belongs to its model's state_dict, not to the metric's.
-        self._error = getattr(som, self.mean_of)
-        self._features = som.in_features
+        self._map = _Reference(som)
         self.add_state("total", torch.zeros((), device=som.weight.device), dist_reduce_fx="sum")
         self.add_state("count", torch.zeros_like(self.total).long(), dist_reduce_fx="sum")
         self.to(som.weight.device)
 
     def update(self, x: Tensor) -> None:
         """Add a batch of ``(..., in_features)`` inputs."""
-        if rows := x.numel() // self._features:
-            self.total += self._error(x) * rows
+        som = self._map.som
+        if rows := x.numel() // som.in_features:
+            self.total += getattr(som, self.mean_of)(x) * rows
             self.count += rows
 
     def compute(self) -> Tensor:

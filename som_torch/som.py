@@ -6,19 +6,22 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 from tqdm.auto import tqdm
 
 from som_torch import analysis, encodings, fitting, functional
 from som_torch.checks import check_count, check_finite, check_number, check_option, check_pair
 from som_torch.distributed import active_group, all_gather, all_sum, from_first
 from som_torch.grid import Grid
-from som_torch.inputs import as_rows, as_sample_weight, as_tensor
+from som_torch.inputs import as_rows, as_sample_weight, as_tensor, column_names
 from som_torch.kernels.reference import widest
 from som_torch.neighborhood import NEIGHBORHOODS, ONLINE_ONLY
 from som_torch.precision import FullPrecision
 from som_torch.schedule import Schedule, Span
 from som_torch.source import Source
 from som_torch.starts import starting_weights
+
+_TRACKER = ModuleTracker()
 
 
 class SOM(FullPrecision):
@@ -97,6 +100,7 @@ class SOM(FullPrecision):
         self.sync, self.process_group = sync, process_group
         self.frozen = False
         self.history: list[float] = []
+        self._columns: list[Any] | None = None
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         self.register_buffer("weight", torch.rand(grid.units, in_features, dtype=dtype))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
@@ -139,6 +143,12 @@ class SOM(FullPrecision):
         """The output, and the totals to learn from if the map is learning."""
         rows, metric = self._rows(x), self._metric
         totals = None
+        if self.learning and not torch.compiler.is_compiling() and _TRACKER.is_bw:
+            raise RuntimeError(
+                "activation checkpointing ran a learning map again, with the weights that it has "
+                "since updated; keep the map outside the checkpointed part, or freeze it and call "
+                "update after backward"
+            )
         if self.learning or self.output in ("winner", "prototype"):
             result = winners = functional.nearest(rows, self.weight, metric)[0]
             if self.learning:
@@ -173,7 +183,14 @@ class SOM(FullPrecision):
 
     def _placed(self, x: Any) -> Tensor:
         """Arrays move to the map's device; tensors must be there."""
-        tensor = as_tensor(x) if isinstance(x, Tensor) else as_tensor(x).to(self.weight.device)
+        if isinstance(x, Tensor):
+            tensor = as_tensor(x)
+        elif self._columns and column_names(x) not in (None, self._columns):
+            raise ValueError(
+                f"the map was fitted on columns {self._columns}, got {column_names(x)}"
+            )
+        else:
+            tensor = as_tensor(x).to(self.weight.device)
         self._check_device(tensor)
         return tensor
 
@@ -317,7 +334,7 @@ class SOM(FullPrecision):
         self.steps.fill_(self.schedule.steps)
         distance_sums, counts = all_sum(torch.cat(errors), group).T
         self.history = (distance_sums / counts).tolist()
-        self.frozen = freeze
+        self.frozen, self._columns = freeze, column_names(x)
         return self
 
     def commitment_loss(self, x: Tensor) -> Tensor:

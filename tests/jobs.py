@@ -15,10 +15,9 @@ from lightning_modules.cli import CONFIG_DIR
 from lightning_modules.train import train
 
 QUIET = ["trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
-PATCHES = [*QUIET, "data.size=null", "patch.size=3", "som.units=8"]
+PATCHES = [*QUIET, "patch.size=3", "som.units=8"]
 AUTOENCODER = [
     *QUIET,
-    "data.size=null",
     "pipeline=autoencoder",
     "autoencoder.widths=[24,16]",
     "corruption.grid=3",

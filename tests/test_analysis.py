@@ -1,5 +1,7 @@
 """Labels, metrics and the scikit-learn estimator."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -62,3 +64,17 @@ def test_partial_fit_comes_close_to_fit():
     for batch in np.split(x, 200):
         streamed.partial_fit(batch)
     assert streamed.score(x) > 1.1 * SelfOrganizingMap((6, 6)).fit(x).score(x)
+
+
+def test_a_cloned_metric_follows_the_live_map_and_a_copied_model_its_own():
+    som, x = SOM2d(3, (4, 4)), torch.rand(100, 3) + 5
+    model = torch.nn.ModuleList([som, QuantizationError(som)])
+    clone, copied, before = model[1].clone(), copy.deepcopy(model), som.quantization_error(x)
+    som.fit(x)
+    torch.testing.assert_close([clone(x), copied[1](x)], [som.quantization_error(x), before])
+
+
+def test_reordered_columns_are_refused():
+    x = load_iris(as_frame=True).data
+    with pytest.raises(ValueError, match="fitted on columns"):
+        SOM1d(4, 3).fit(x).winners(x.iloc[:, ::-1])

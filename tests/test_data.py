@@ -18,13 +18,13 @@ from jobs import compose, stripes, write_folder, write_npz
 from PIL import Image
 
 from lightning_modules.data import downloads
-from lightning_modules.data.images import ImageFormat, View, apply_view, decode
+from lightning_modules.data.images import View, apply_view, decode
 from lightning_modules.data.loading import load_data
 
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda *overrides: load_data(compose("data.size=null", *overrides).data, tmp_path)
+    return lambda *overrides: load_data(compose(*overrides).data, tmp_path)
 
 
 def rotated(image):
@@ -174,8 +174,17 @@ def test_views_stay_inside_each_image():
     assert apply_view(images.mT, None, View(down=-2))[0].flatten().tolist() == [2, 3, 4, 3, 2]
 
 
-def test_a_thin_image_keeps_room_for_patches():
-    assert ImageFormat(1, 64, 64).fit(torch.rand(1, 1, 2, 900))[1] == (22, 64)
+def test_split_folders_under_other_names_do_not_become_classes(tmp_path, load):
+    for name in ("Training", "Testing"):
+        write_folder(tmp_path / "set" / name)
+    with pytest.raises(ValueError, match="train and test"):
+        load(f"data.path={tmp_path / 'set'}")
+
+
+def test_only_the_bundled_digits_are_enlarged_and_other_arrays_are_not_read(tmp_path):
+    path = write_npz(tmp_path / "x.npz", x_train=stripes(90)[0].astype("u2"), notes=np.array([{}]))
+    assert load_data(compose(path).data, tmp_path).format == (3, 12, 12)
+    assert load_data(compose().data, tmp_path).format == (1, 24, 24)
 
 
 def test_cifar_downloads_once_and_is_then_cached(tmp_path, load, monkeypatch):

@@ -82,6 +82,10 @@ def test_bad_input_is_one_message(tmp_path):
         ("data.train_size=0", "data.train_size must be at least 3, got 0"),
         ("data.train_size=91", "at most the 90 images"),
         ("svm.subsets=31", "too few for svm.subsets=31"),
+        ("pyramid.grid=3", "divisions, window, stride"),
+        ("+trainer.max_epoch=3", "trainer: .*max_epoch"),
+        ("trainer.precision=64-true", "bf16-mixed"),
+        ("pipeline=autoencoder corruption.rate=30", "rate must be"),
         ("svm.loss=l1", "'squared_hinge', 'hinge'"),
         ("som.rule=fast", "'online', 'minibatch', 'batch'"),
         ("som.units=16000000 patch.size=1 pyramid.levels=4", "GB"),
@@ -90,7 +94,7 @@ def test_bad_input_is_one_message(tmp_path):
 def test_bad_settings_are_refused_before_any_work(override, message, tmp_path):
     with pytest.raises((ValueError, OSError), match=message):
         run(tmp_path / "run", *PATCHES, write_npz(tmp_path / "x.npz"), *override.split())
-    assert {path.name for path in (tmp_path / "run").iterdir()} == {"config.yaml", "error.txt"}
+    assert (tmp_path / "run" / "error.txt").exists() and not list(tmp_path.glob("**/*.ckpt"))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_test_labels_decide_nothing(tmp_path):
 
 def test_predict_on_a_folder_matches_the_run_and_keeps_text_as_text(tmp_path):
     path = write_folder(tmp_path / "my images", names=("=1+1", "-1", "a, 猫"))
-    Image.fromarray(stripes(1)[0][0]).resize((50, 20)).save(
+    Image.fromarray(stripes(1)[0][0]).resize((500, 20)).save(
         tmp_path / "my images" / "-1" / "wide.JPG"
     )
     run(tmp_path / "run", *PATCHES, path, "data.size=16", "data.test_fraction=0.5")
@@ -223,7 +227,11 @@ def test_a_full_disk_is_named_and_leaves_a_run_that_resumes(tmp_path, monkeypatc
     ):
         patch.setattr("os.fsync", fail_after_the_map)
         run(folder, *base)
-    assert [path.name for path in (folder / "work").iterdir()] == ["map.ckpt"]
+    assert sorted(path.name for path in (folder / "work").iterdir()) == ["data.txt", "map.ckpt"]
+    write_npz(tmp_path / "x.npz", x_train=stripes(90, seed=7)[0])
+    with pytest.raises(ValueError, match="training data has changed"):
+        train(run_folder.read_config(folder), folder)
+    write_npz(tmp_path / "x.npz")
     train(run_folder.read_config(folder), folder)
     run(tmp_path / "whole", *base)
     torch.testing.assert_close(

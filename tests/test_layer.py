@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from som_torch import PatchEncoder, PatchExtractor, PatchNorm, PyramidHistogram, SOM1d, SOM2d
 from som_torch.encodings import OUTPUTS
@@ -120,6 +121,15 @@ def test_copies_and_state_keep_everything():
     loaded.load_state_dict(torch.load(file, weights_only=True))
     for other in (loaded, copy.deepcopy(som), pickle.loads(pickle.dumps(som))):
         assert other.frozen and other.steps == som.steps and torch.equal(other(x), som(x))
+
+
+def test_checkpointing_serves_a_frozen_map_and_refuses_a_learning_one():
+    som, x = SOM1d(3, 4, output="soft"), torch.rand(9, 3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="activation checkpointing"):
+        checkpoint(som, x, use_reentrant=False).square().sum().backward()
+    som.frozen = True
+    outputs = som(x), checkpoint(som, x, use_reentrant=False)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in outputs))
 
 
 def test_fit_works_after_inference_mode():

@@ -9,5 +9,4 @@ hydra:
     direction: maximize
     n_trials: 20
     n_jobs: 1
-    max_failure_rate: 1.0
     sampler: {seed: 0}

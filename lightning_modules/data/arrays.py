@@ -12,15 +12,20 @@ from torch import Tensor
 from lightning_modules.data.images import check_pixels, without_alpha
 from som_torch.inputs import as_tensor
 
+KEYS = "x_train", "y_train", "x_test", "y_test", "x_unlabeled"
+
 
 def read_npz(path: Path) -> dict[str, Any]:
-    """The ``x_*`` and ``y_*`` arrays of an archive, or ``{"x": array}`` for a single one."""
+    """An archive's arrays, with None for those of no use here; ``{"x": array}`` for an ``.npy``."""
     try:
         with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
             if isinstance(content, np.ndarray):
                 return {"x": content}
-            return {name: content[name] for name in content.files}
+            return {
+                name: content[name] if name in KEYS or len(content) == 1 else None
+                for name in content
+            }
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = "it holds pickled objects or is no archive" if "pickle" in str(error) else error
         raise ValueError(f"{path} is corrupt, or not an .npz of plain arrays: {cause}") from error

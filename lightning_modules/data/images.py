@@ -97,12 +97,8 @@ class ImageFormat(NamedTuple):
         return self.channels * self.height * self.width
 
     def fitted_size(self, height: int, width: int) -> tuple[int, int]:
-        """Keeps the proportions, but widens a thin image to a third, as room for patches."""
         scale = min(self.height / height, self.width / width)
-        return (
-            max(round(height * scale), -(-self.height // 3)),
-            max(round(width * scale), -(-self.width // 3)),
-        )
+        return max(1, round(height * scale)), max(1, round(width * scale))
 
     def fit(self, images: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """A batch of equal images in this format, and the size of the part that is not padding."""

@@ -16,6 +16,8 @@ from lightning_modules.data.splits import Data, Split
 from som_torch.checks import check_count, check_number
 
 MAX_SPARE = 10_000
+# The 8 x 8 originals have too few patches for a histogram.
+DIGITS_SIDE = 24
 
 
 class Part(NamedTuple):
@@ -36,7 +38,9 @@ def load_data(config: Any, scratch: Path, progress: bool = False) -> Data:
     if unknown:
         raise ValueError(f"the test class {min(unknown)!r} is unknown to training")
 
-    image_format = _format(parts["train"].images, config.size)
+    is_digits = config.path is None and config.name == "digits"
+    size = DIGITS_SIDE if is_digits and config.size is None else config.size
+    image_format = _format(parts["train"].images, size)
     splits = {}
     for name, (images, labels) in parts.items():
         store, sizes = _store(images, image_format, scratch, progress)
@@ -134,6 +138,16 @@ def _class_folders(parent: Path) -> list[Path]:
     return classes
 
 
+def _check_not_splits(classes: list[Path]) -> None:
+    """Two or three "classes" with the same subfolders are splits under other names."""
+    contents = [[p.name for p in folders.entries(c) if p.is_dir()] for c in classes[:4]]
+    if 2 <= len(classes) <= 3 and len(contents[0]) > 1 and contents.count(contents[0]) > 1:
+        raise ValueError(
+            f"{' and '.join(map(str, classes))} hold the same subfolders, as splits do; name them "
+            "train and test, or if they are classes, put them inside a folder called train"
+        )
+
+
 def _from_folder(root: Path) -> dict[str, Part]:
     inside = {path: path.name.lower() for path in _class_folders(root)}
     parts = {}
@@ -145,6 +159,7 @@ def _from_folder(root: Path) -> dict[str, Part]:
     if "train" not in named or not any(path.is_dir() for path in folders.entries(named["train"])):
         if set(named) <= {"train", "test", "val"}:
             raise ValueError(f"{root} has no class folders: put each class's images in its own")
+        _check_not_splits(list(inside))
         return {"train": _from_classes(list(inside)), **parts}
     parts["train"] = _from_classes(_class_folders(named.pop("train")))
     if "test" in named:

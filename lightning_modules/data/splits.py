@@ -1,5 +1,6 @@
 """Sets of images, and how they are ordered and divided."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,6 +68,14 @@ class Data:
     unlabeled: Split | None = None
     spare: Split | None = None
     """Training images that `data.train_size` left out."""
+
+    def fingerprint(self) -> int:
+        """A checksum of all that training sees, in the order in which it sees it."""
+        value = zlib.crc32(repr((self.classes, self.format)).encode())
+        for split in filter(None, (self.train, self.unlabeled)):
+            for part in (split.index, split.labels, *split.store.split(1024)):
+                value = zlib.crc32(part.contiguous().numpy().data, value)
+        return value
 
     @property
     def format(self) -> ImageFormat:

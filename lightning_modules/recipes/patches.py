@@ -1,7 +1,7 @@
 """The patch paper's pipeline: fit the maps, encode the images, solve the SVM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,7 @@ class PatchRecipe:
             features.load_state_dict(self.earlier_maps)
         else:
             splits = [data.train] if data.unlabeled is None else [data.train, data.unlabeled]
+            splits = [replace(split, sizes=model.roomy(split.sizes)) for split in splits]
             branches = list(features.branches)
             run.stage(
                 "map", features, lambda: fit_maps(run, branches, splits, self.maps), self.map_cache
@@ -106,5 +107,7 @@ def _fit(run: Run, svm: Any, training: Any, validation: Any = None) -> None:
         limit_train_batches=1.0,
         limit_val_batches=0 if validation is None else 1.0,
         check_val_every_n_epoch=1,
+        gradient_clip_val=None,
+        accumulate_grad_batches=1,
     )
     trainer.fit(svm, training, validation)

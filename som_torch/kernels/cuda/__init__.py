@@ -1,5 +1,11 @@
 """Triton kernels for NVIDIA GPUs. Steps that cuBLAS already serves well come from the reference."""
 
+import atexit
+import os
+import shutil
+import subprocess
+import tempfile
+
 import torch
 import triton
 
@@ -30,4 +36,20 @@ def obstacle(device: torch.device) -> str | None:
         return "the kernels use NVIDIA's TF32 tensor cores, and this is ROCm"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernels need compute capability 8.0 or higher"
+    try:
+        _ensure_cache()
+        # Triton builds its launcher on first use, which takes a C compiler and Python's headers.
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        return f"Triton cannot compile here ({error})"
     return None
+
+
+def _ensure_cache() -> None:
+    """With a read-only home, compiled kernels go to a temporary folder."""
+    try:
+        os.makedirs(triton.knobs.cache.dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
+    except OSError:
+        triton.knobs.cache.dir = tempfile.mkdtemp(prefix="som_torch_triton_")
+        atexit.register(shutil.rmtree, triton.knobs.cache.dir, ignore_errors=True)

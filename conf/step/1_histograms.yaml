@@ -1,0 +1,4 @@
+# @package _global_
+defaults: [2_whitening, _self_]
+
+patch: {whiten: null}

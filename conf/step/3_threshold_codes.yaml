@@ -1,0 +1,4 @@
+# @package _global_
+defaults: [4_overlapping_windows, _self_]
+
+pyramid: {grid: null}
