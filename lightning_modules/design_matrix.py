@@ -19,7 +19,7 @@ DEVIATION_FLOOR = 0.1
 
 
 class DesignMatrix:
-    """This process's rows of ``[(x - mean) / scale, 1]``, with x held in float32 or float16 blocks.
+    """This process's rows of ``[(x - mean) / scale, constant]``, from float32 or float16 blocks.
 
     The blocks may be memory maps. They move to `device` if they fit there, and otherwise visit it
     one at a time on every pass.
@@ -39,6 +39,9 @@ class DesignMatrix:
         if not self.all_rows:
             raise ValueError("the training set is empty: it has 0 rows")
 
+        # Centered features cannot stand in for a bias, so its penalty must be slight. With a
+        # constant of 1, Caltech-101's many small classes lose 6 points.
+        self.constant = self.features**0.5 if standardize else 1.0
         self.mean = torch.zeros(self.features, device=device)
         self.scale = torch.ones_like(self.mean)
         mean = self.combine(torch.ones(1, self.rows, device=device))[0, :-1] / self.all_rows
@@ -70,11 +73,12 @@ class DesignMatrix:
     def unfold(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias that give the same scores on the raw features."""
         raw = weights[:, :-1] / self.scale
-        return raw, weights[:, -1] - (raw * self.mean).sum(1)
+        return raw, self.constant * weights[:, -1] - (raw * self.mean).sum(1)
 
     def fold(self, weight: Tensor, bias: Tensor) -> Tensor:
         """The inverse of `unfold`."""
-        return torch.cat([weight * self.scale, (bias + (weight * self.mean).sum(1))[:, None]], 1)
+        last = (bias + (weight * self.mean).sum(1)) / self.constant
+        return torch.cat([weight * self.scale, last[:, None]], 1)
 
     def project(self, weights: Tensor) -> Tensor:
         """``weights @ X.T``, for this process's rows."""
@@ -88,13 +92,14 @@ class DesignMatrix:
         parts = coefficients.split([len(block) for block in self.blocks], 1)
         raw = torch.stack(list(map(kernels.combine, self._visit(), parts))).sum(0)
         bias = coefficients.sum(1, keepdim=True)
-        return all_sum(torch.cat([(raw - bias * self.mean) / self.scale, bias], 1), self.group)
+        result = torch.cat([(raw - bias * self.mean) / self.scale, self.constant * bias], 1)
+        return all_sum(result, self.group)
 
     def _spectrum(self) -> tuple[Tensor, Tensor]:
         """The leading eigenvalues and row eigenvectors of ``X.T @ X / rows``, from a sample."""
         stride = max(1, -(-self.rows // SAMPLE_ROWS))
         sample = torch.cat([block[::stride].to(self.device) for block in self.blocks]).float()
-        sample = F.pad(sample.sub_(self.mean).div_(self.scale), (0, 1), value=1)
+        sample = F.pad(sample.sub_(self.mean).div_(self.scale), (0, 1), value=self.constant)
         sample /= max(1, len(sample)) ** 0.5
         width = self.features + 1
         if width <= 2 * DIRECTIONS:

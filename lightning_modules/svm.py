@@ -28,7 +28,8 @@ class LinearSVM(ScoredClassifier):
         C: The weight of the loss, or several in rising order. Those take an epoch each, until the
             accuracy on the validation loader stops rising, and the best one's solution is kept.
         loss: ``"squared_hinge"`` or ``"hinge"``.
-        standardize: Whether to solve for standardized features. `linear` still takes raw ones.
+        standardize: Whether to solve for standardized features, with the bias all but free (an
+            ``intercept_scaling`` of ``sqrt(in_features)``). `linear` still takes raw features.
         tolerance: Stop once each class's objective is proven within this share of its minimum.
         max_iterations: Stop with a warning after this many passes.
 

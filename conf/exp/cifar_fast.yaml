@@ -5,10 +5,11 @@ defaults:
 
 patch: {size: 6, normalize: true, eps: 0.000154, clip: false, whiten: 0.02} # eps is 10 / 255^2
 som:
-  units: [32, 32]
+  units: [16, 32]
   rule: batch
-  epochs: 15
+  epochs: 10
   sigma: [4.0, 0.15]
+  patches: 100000
   distance: cosine
   output: threshold
   threshold: 0.75
@@ -16,14 +17,15 @@ pyramid: {reduce: mean, grid: [9, 5, 2]}
 stack: # each level lists only what differs from the settings above
   lower:
     patch: {size: 4}
-    som: {units: [16, 16]}
+    som: {units: [8, 16]}
     pyramid: {grid: [14, 2, 1]}
-  components: 64
-  eps: 1.0 # of the PCA whitening between the levels
+  components: 64 # the lower map's responses are reduced to these by PCA whitening
+  eps: 1.0
   upper:
-    patch: {size: 3, whiten: 1.0}
-    som: {units: [16, 32], patches: 100000, threshold: 0.1}
-    pyramid: {grid: [6, 4, 1]}
+    patch: {size: 2, whiten: 0.3}
+    som: {units: [32, 32], threshold: 0.1}
+    pyramid: {grid: [3, 2, 1]}
 views:
   train: [[0, 0, 0], [1, 0, 0]]
   test: [[0, 0, 0], [1, 0, 0]]
+svm: {tolerance: 0.005}

@@ -1,16 +1,14 @@
 # @package _global_
-# Patch features for small gray images.
+# One level of the features of cifar_fast, for small gray images. No flips: they change a digit.
 defaults:
+  - cifar_fast
   - override /data: mnist
 
-patch: {size: 7, normalize: true, eps: 0.01, clip: false, whiten: 1.0}
-som:
-  units: [16, 32]
-  rule: batch
-  epochs: 10
-  sigma: [4.0, 0.15]
-  patches: 100000
-  distance: cosine
-  output: threshold
-  threshold: 0.75
-pyramid: {reduce: mean, grid: [11, 5, 2]}
+patch: {size: 7, eps: 0.01, whiten: 1.0}
+som: {units: [16, 32], threshold: 0.5}
+pyramid: {grid: [11, 5, 2]}
+stack: null
+views:
+  train: [[0, 0, 0]]
+  test: [[0, 0, 0]]
+svm: {C: [0.0001, 0.0004], tolerance: 0.005}
