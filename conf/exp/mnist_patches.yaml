@@ -9,6 +9,6 @@ som: {units: [16, 32], threshold: 0.5}
 pyramid: {grid: [11, 5, 2]}
 stack: null
 views:
-  train: [[0, 0, 0]]
-  test: [[0, 0, 0]]
-svm: {C: [0.0001, 0.0004], tolerance: 0.005}
+  train: [[0, 0, 0], [0, 1, 1], [0, -1, -1]]
+  test: [[0, 0, 0], [0, 1, 1], [0, -1, -1], [0, 1, -1], [0, -1, 1]]
+svm: {C: 0.0002, tolerance: 0.02}
