@@ -59,7 +59,7 @@ def searches(weight: Tensor, side: int) -> dict[str, Callable[[Tensor], Any]]:
     """The peers' ways to find winners."""
     device, halves = weight.device, weight.square().sum(1) / 2
     peer = fastersom.SOM.from_weights(
-        weight.view(side, -1, weight.shape[1]).cpu().numpy(), device=device
+        weight.cpu().numpy(), side, len(weight) // side, device=device
     )
     rows = max(64, (1 << (26 if weight.is_cuda else 19)) // len(weight))
 
@@ -149,7 +149,8 @@ def _batch_fits(x: Tensor, side: int, epochs: int) -> dict[str, Callable[[], Any
 
         peer = XPySom(side, side, features, side / 2, 1.0, std_coeff=1.0, n_parallel=2048, xp=np)
         peer._weights = start.view(side, side, -1).numpy().copy()
-        return peer.train(table, epochs)._weights
+        peer.train(table, epochs)
+        return peer._weights
 
     def with_torchsom(backend: str) -> Tensor:
         import torchsom
@@ -170,7 +171,7 @@ def _batch_fits(x: Tensor, side: int, epochs: int) -> dict[str, Callable[[], Any
 
     fits = {"som_torch": ours, "fastersom": with_fastersom}
     # These two take minutes on the larger shapes.
-    if len(x) * side * side * (features + 100) < 3e9 and not x.is_cuda:
+    if len(x) * side * side * (features + 100) < 1e9 and not x.is_cuda:
         fits["XPySom"] = with_xpysom
         fits |= {
             f"torchsom, {name}": functools.partial(with_torchsom, name)

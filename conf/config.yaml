@@ -87,6 +87,7 @@ finetune:
   input_dropout: 0.3
   dropout: 0.0
   label_smoothing: 0.1
+  noise: 0.0 # the deviation of Gaussian noise on the pixels
 
 trainer: # Lightning's own; add others with +trainer.NAME=VALUE
   accelerator: auto

@@ -23,6 +23,7 @@ class StackedClassifier(ScoredClassifier):
         input_dropout: The share of input values to drop in training.
         dropout: Likewise for the inputs of each later linear layer.
         label_smoothing: As in `F.cross_entropy`.
+        noise: The deviation of Gaussian noise that is added to the inputs in training.
         optimization: The optimizer and its rates.
     """
 
@@ -34,6 +35,7 @@ class StackedClassifier(ScoredClassifier):
         input_dropout: float = 0.0,
         dropout: float = 0.0,
         label_smoothing: float = 0.0,
+        noise: float = 0.0,
         optimization: Optimization | None = None,
     ) -> None:
         super().__init__(head.out_features)
@@ -41,11 +43,14 @@ class StackedClassifier(ScoredClassifier):
         self.input_dropout = check_number("input_dropout", input_dropout, most=0.99)
         self.dropout = check_number("dropout", dropout, most=0.99)
         self.label_smoothing = check_number("label_smoothing", label_smoothing, most=1)
+        self.noise = check_number("noise", noise)
         self.optimization = optimization or Optimization()
 
     def forward(self, x: Tensor) -> Tensor:
         """``(B, classes)`` logits."""
         x, rate = as_pixels(x), self.input_dropout
+        if self.training and self.noise:
+            x = torch.randn_like(x).mul_(self.noise).add_(x)
         for layer in (*self.stack, self.head):
             if isinstance(layer, nn.Linear):
                 if self.training and rate:
