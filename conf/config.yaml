@@ -87,7 +87,7 @@ finetune:
   input_dropout: 0.3
   dropout: 0.0
   label_smoothing: 0.1
-  noise: 0.0 # the deviation of Gaussian noise on the pixels
+  adversarial: 0.0 # the length of a step that each image takes up the loss's gradient
 
 trainer: # Lightning's own; add others with +trainer.NAME=VALUE
   accelerator: auto

@@ -23,7 +23,7 @@ class StackedClassifier(ScoredClassifier):
         input_dropout: The share of input values to drop in training.
         dropout: Likewise for the inputs of each later linear layer.
         label_smoothing: As in `F.cross_entropy`.
-        noise: The deviation of Gaussian noise that is added to the inputs in training.
+        adversarial: The length of a step up the loss's gradient that each training input takes.
         optimization: The optimizer and its rates.
     """
 
@@ -35,7 +35,7 @@ class StackedClassifier(ScoredClassifier):
         input_dropout: float = 0.0,
         dropout: float = 0.0,
         label_smoothing: float = 0.0,
-        noise: float = 0.0,
+        adversarial: float = 0.0,
         optimization: Optimization | None = None,
     ) -> None:
         super().__init__(head.out_features)
@@ -43,14 +43,12 @@ class StackedClassifier(ScoredClassifier):
         self.input_dropout = check_number("input_dropout", input_dropout, most=0.99)
         self.dropout = check_number("dropout", dropout, most=0.99)
         self.label_smoothing = check_number("label_smoothing", label_smoothing, most=1)
-        self.noise = check_number("noise", noise)
+        self.adversarial = check_number("adversarial", adversarial)
         self.optimization = optimization or Optimization()
 
     def forward(self, x: Tensor) -> Tensor:
         """``(B, classes)`` logits."""
         x, rate = as_pixels(x), self.input_dropout
-        if self.training and self.noise:
-            x = torch.randn_like(x).mul_(self.noise).add_(x)
         for layer in (*self.stack, self.head):
             if isinstance(layer, nn.Linear):
                 if self.training and rate:
@@ -69,8 +67,15 @@ class StackedClassifier(ScoredClassifier):
         for parameter in self._thawed if stage == "fit" and self.frozen else []:
             parameter.requires_grad_(True)
 
+    def _worsened(self, x: Tensor, labels: Tensor) -> Tensor:
+        x = as_pixels(x).detach().requires_grad_()
+        loss = F.cross_entropy(self.head(self.stack(x)), labels, reduction="sum")
+        slope = torch.autograd.grad(loss, x)[0].flatten(1)
+        return x.detach() + self.adversarial * F.normalize(slope).view_as(x)
+
     def training_step(self, batch: Sequence[Tensor], index: int) -> Tensor:
-        loss = F.cross_entropy(self(batch[0]), batch[1], label_smoothing=self.label_smoothing)
+        x = self._worsened(batch[0], batch[1]) if self.adversarial else batch[0]
+        loss = F.cross_entropy(self(x), batch[1], label_smoothing=self.label_smoothing)
         self.log("loss", loss, prog_bar=True, batch_size=len(batch[1]))
         return loss
 

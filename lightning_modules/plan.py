@@ -133,7 +133,7 @@ def autoencoder_recipe(
 
     tune = config.finetune
     softmax = StackedClassifier(stack, model.head, True, optimization=_optimization(config.softmax))
-    regularizers = tune.input_dropout, tune.dropout, tune.label_smoothing, tune.noise
+    regularizers = tune.input_dropout, tune.dropout, tune.label_smoothing, tune.adversarial
     fine_tuning = StackedClassifier(stack, model.head, False, *regularizers, _optimization(tune))
     phases = {
         name: Phase(

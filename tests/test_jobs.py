@@ -110,6 +110,7 @@ def test_bad_settings_are_refused_before_any_work(override, message, tmp_path):
         [
             *AUTOENCODER,
             "autoencoder.tied=false",
+            "finetune.adversarial=0.3",
             "autoencoder.activation=sigmoid",
             "finetune.lr=0.03",
         ],

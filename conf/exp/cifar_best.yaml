@@ -10,4 +10,4 @@ stack:
   upper: {som: {units: [64, 96], patches: 300000}, pyramid: {grid: [3, 2, 1]}}
 views:
   test: [[0, 0, 0], [1, 0, 0], [0, 1, 1], [1, 1, -1], [0, -1, -1], [1, -1, 1]]
-svm: {C: [0.000015, 0.00005], tolerance: 0.005}
+svm: {C: 0.000148, tolerance: 0.01} # the C that cifar_fast chose, scaled by the feature count

@@ -16,4 +16,4 @@ finetune:
   input_dropout: 0.0
   dropout: 0.0
   label_smoothing: 0.0
-  noise: 0.0
+  adversarial: 0.0

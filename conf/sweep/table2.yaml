@@ -1,10 +1,7 @@
 # @package _global_
 # Table 2 of the auto-encoder paper: all training images.
 defaults:
-  - override /data: mnist
-
-pipeline: autoencoder
-data: {validation: 0.02}
+  - /exp/mnist
 
 hydra:
   mode: MULTIRUN
