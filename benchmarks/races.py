@@ -1,6 +1,7 @@
 """The work that `speed` times. Each function yields a `Race` for each size."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.timing import once
 from som_torch import (
     PatchEncoder,
     PatchExtractor,
@@ -114,18 +116,22 @@ def encode(images: Tensor, labels: Tensor) -> Iterator[Race]:
         )
 
 
+def _exactness(x: Tensor, weight: Tensor, found: Any) -> str:
+    """The share of winners within a relative 1e-4 of the nearest, by float64 differences."""
+    table = torch.cdist(x.double(), weight.double(), compute_mode="donot_use_mm_for_euclid_dist")
+    chosen = table.gather(1, torch.as_tensor(found[: len(x)]).to(x.device).long()[:, None])[:, 0]
+    return f"{(chosen <= table.amin(1) * (1 + 1e-4)).float().mean():.1%} right"
+
+
 def search(images: Tensor, labels: Tensor) -> Iterator[Race]:
     for rows, features, side in SHAPES:
         x = clustered(rows, features).to(images.device)
         som = SOM2d(features, side).to(x.device).fit(x[:5000], epochs=5)
-        exact = torch.cdist(x[:500].double(), som.weight.double()).argmin(1).cpu()
         ways = {"som_torch": som.winners, **searches(som.weight, side)}
         yield Race(
             f"{rows:,} x {features}, {side * side:,} units",
             {name: functools.partial(way, x) for name, way in ways.items()},
-            lambda found, exact=exact: (
-                f"{(torch.as_tensor(found[:500]).cpu() == exact).float().mean():.1%} exact"
-            ),
+            functools.partial(_exactness, x[:200], som.weight),
             2 * rows * features * side * side,
         )
 
@@ -225,7 +231,7 @@ def online(images: Tensor, labels: Tensor) -> Iterator[Race]:
         steps = Schedule.kohonen(units).steps
         fits = _online_fits(x, units, steps)
         if "numbasom" in fits and units == 128:
-            fits["numbasom"]()  # compiles
+            once(fits["numbasom"])  # compiles
         yield Race(
             f"{steps:,} steps, {units:,} units",
             fits,
@@ -264,6 +270,7 @@ def svm(images: Tensor, labels: Tensor) -> Iterator[Race]:
 
     from lightning_modules import LinearSVM
 
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     features = paper_encoder(images, 128)(images).sqrt().cpu()
     features = (features - features.mean(0)) / features.std(0).clamp_min(1e-3)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import statistics
 import warnings
 from pathlib import Path
@@ -75,7 +74,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("outputs/speed"))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     torch.manual_seed(0)
 
     on_gpu = options.device.type == "cuda"

@@ -30,6 +30,17 @@ def codes(
     output: str, x: Tensor, weight: Tensor, distance: functional.Distance, parameter: float
 ) -> Tensor:
     """The output with one value (for ``"threshold"``, two) for each unit."""
+    if torch.compiler.is_compiling():
+        return _codes(output, x, weight, distance, parameter)
+    # By blocks, the float64 temporaries stay small: several times faster on a large batch.
+    blocks = x.split(reference.block_rows(4 * len(weight), x))
+    parts = [_codes(output, block, weight, distance, parameter) for block in blocks]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _codes(
+    output: str, x: Tensor, weight: Tensor, distance: functional.Distance, parameter: float
+) -> Tensor:
     if output == "threshold":
         usable = reference.usable_rows(x, distance.masked)[:, None]
         rows = functional.as_float(torch.where(x.isfinite(), x, 0))

@@ -9,10 +9,9 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from som_torch import fitting, functional
+from som_torch import encodings, fitting
 from som_torch.checks import check_finite
 from som_torch.inputs import as_tensor, check_columns
-from som_torch.kernels.reference import block_rows
 from som_torch.schedule import Schedule, Span
 from som_torch.som import SOM, SOM1d, SOM2d
 
@@ -152,11 +151,8 @@ class SelfOrganizingMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """``(rows, units)`` distances."""
         x, som = self._table(X, reset=False), self.som_
         check_finite("X", x, allow_nan=som.missing == "mask")
-        result = x.new_empty(len(x), som.units)
-        step = block_rows(16 * som.units)
-        for rows, out in zip(x.split(step), result.split(step), strict=True):
-            out.copy_(functional.distances(rows.to(som.weight.device), som.weight, som._metric))
-        return result.numpy()
+        rows = x.to(som.weight.device)
+        return encodings.codes("distance", rows, som.weight, som._metric, 0).cpu().numpy()
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the quantization error, so that higher is better."""

@@ -1,5 +1,5 @@
 # @package _global_
-# cifar_fast with larger maps, and shifts at test time. Its features take 14 GB on disk.
+# cifar_fast with larger maps, and shifts at test time. Its features take 13.5 GB on disk.
 defaults:
   - cifar_fast
 
