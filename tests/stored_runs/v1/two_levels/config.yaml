@@ -128,6 +128,7 @@ finetune:
   input_dropout: 0.3
   dropout: 0.0
   label_smoothing: 0.1
+  adversarial: 0.0
 trainer:
   accelerator: cpu
   devices: 1
