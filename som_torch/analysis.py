@@ -44,7 +44,7 @@ def majority_labels(
     pairs, votes = np.unique(winners.cpu().numpy() * len(classes) + indices, return_counts=True)
     units, labels = np.divmod(pairs[np.argsort(-votes, kind="stable")], len(classes))
     voted, first = np.unique(units, return_index=True)
-    donors = functional.nearest(weight, weight[voted], distance)[0].cpu().numpy()
+    donors = functional.nearest(weight, weight[voted], distance, measured=False)[0].cpu().numpy()
     donors[voted] = np.arange(len(voted))
     result = classes[labels[first][donors]]
     return torch.from_numpy(result).to(weight.device) if result.dtype.kind in "biuf" else result

@@ -53,14 +53,22 @@ def check_images(images: Tensor) -> None:
         raise TypeError(f"images must be uint8 or floating point, got {images.dtype}")
 
 
-def check_finite(name: str, x: Tensor, allow_nan: bool = False, first_row: int = 0) -> None:
-    """Raise for the first NaN or inf. This waits for the device."""
+def all_finite(x: Tensor, allow_nan: bool = False) -> bool:
+    """This waits for the device."""
     # A finite sum proves the point in one cheap pass; one that overflows proves nothing.
-    if not x.is_floating_point() or (x.nansum() if allow_nan else x.sum()).isfinite():
-        return
-    bad = (x.isinf() if allow_nan else ~x.isfinite()).nonzero()
-    if len(bad):
-        index = bad[0].tolist()
+    if not x.is_floating_point() or math.isfinite((x.nansum() if allow_nan else x.sum()).item()):
+        return True
+    return not _offenders(x, allow_nan).any()
+
+
+def _offenders(x: Tensor, allow_nan: bool) -> Tensor:
+    return x.isinf() if allow_nan else ~x.isfinite()
+
+
+def check_finite(name: str, x: Tensor, allow_nan: bool = False, first_row: int = 0) -> None:
+    """Raise for the first NaN or inf."""
+    if not all_finite(x, allow_nan):
+        index = _offenders(x, allow_nan).nonzero()[0].tolist()
         value = "NaN" if x[tuple(index)].isnan() else x[tuple(index)].item()
         index[0] += first_row
         raise ValueError(f"{name} must be finite, got {value} at index {tuple(index)}")

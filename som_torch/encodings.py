@@ -7,18 +7,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from som_torch import functional
-from som_torch.kernels import reference
+from som_torch.kernels import is_plain, reference
 
 OUTPUTS = ("winner", "prototype", "distance", "soft", "triangle", "threshold")
 
 
 def prototypes(x: Tensor, weight: Tensor, winners: Tensor) -> Tensor:
     """The winners' weights, with a gradient that passes straight through to `x`."""
-    chosen = torch.where(winners[:, None] < 0, math.nan, weight.detach()[winners])
+    # Reading a value costs nothing on the host, and there saves several passes over the batch.
+    if is_plain(x) and len(x) and winners.min().item() >= 0:
+        chosen = weight.index_select(0, winners)
+    else:
+        chosen = torch.where(winners[:, None] < 0, math.nan, weight[winners])
     if not x.is_floating_point():
         return chosen
+    chosen = chosen.to(x.dtype)
+    if is_plain(x) and not (x.requires_grad and torch.is_grad_enabled()):
+        return chosen
     x = torch.where(x.isfinite(), x, 0)
-    return chosen.to(x.dtype) + (x - x.detach())
+    return chosen + (x - x.detach())
 
 
 def filters(weight: Tensor, distance: functional.Distance) -> Tensor:

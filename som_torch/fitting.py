@@ -24,8 +24,31 @@ MINIBATCH_STEPS = 1000
 ONLINE_STEPS_PER_UNIT = 500
 LEARNING_RATES = {"batch": (1.0, 1.0), "minibatch": (0.5, 0.005), "online": (0.5, 0.01)}
 
-Epoch = tuple[Tensor, Tensor]
-"""The weights after a pass, and the weighted sum of winners' distances and of rows in it."""
+
+@dataclass
+class Error:
+    """The weighted sums of winners' distances and of rows. Adding never waits for the device."""
+
+    distances: Tensor | float = 0.0
+    rows: Tensor | float = 0.0
+
+    def add(self, gaps: Tensor, weights: Tensor | None, masked: bool) -> None:
+        wide = widest(gaps.device)
+        self.distances += (gaps if weights is None else gaps * weights).nansum(dtype=wide)
+        if masked:  # a row with no value has no distance
+            weights = gaps.isfinite() * (1 if weights is None else weights)
+        self.rows += gaps.shape[0] if weights is None else weights.sum()
+
+
+Epoch = tuple[Tensor, Error]
+"""The weights after a pass, and the error during it."""
+
+
+def mean_errors(errors: list[Error], device: torch.device, group: Any) -> list[float]:
+    """Each epoch's mean distance, over all processes of the group."""
+    sums = [[float(error.distances), float(error.rows)] for error in errors]
+    table = all_sum(torch.tensor(sums, dtype=widest(device), device=device).view(-1, 2), group)
+    return (table[:, 0] / table[:, 1]).tolist()
 
 
 def default_sigma(grid: Grid, neighborhood: str) -> tuple[float, float]:
@@ -87,24 +110,23 @@ class Fit:
     def batch(self, weight: Tensor) -> Iterator[Epoch]:
         sigmas = self.schedule.at(torch.arange(self.steps, device=weight.device))[1]
         lr = sigmas.new_full((), math.inf)
-        size = functional.search_rows(self.source.table.rows, weight, self.distance)
+        size = functional.search_rows(weight)
         for sigma in sigmas:
-            blocks = self.source.blocks(size, False, None)
-            weight, error = self._step(weight, blocks, lr, sigma)
+            error = Error()
+            weight = self._step(weight, self.source.blocks(size, False, None), lr, sigma, error)
             yield weight, error
 
     def minibatch(self, weight: Tensor) -> Iterator[Epoch]:
         for first in range(0, self.steps, self.per_epoch):
             blocks = self.source.blocks(self.batch_size, self.shuffle, self.generator)
-            errors = weight.new_zeros(2, dtype=widest(weight.device))
+            error = Error()
             for start in range(first, min(first + self.per_epoch, self.steps), 1024):
                 stop = min(start + 1024, first + self.per_epoch, self.steps)
                 rates = self.schedule.at(torch.arange(start, stop, device=weight.device))
                 for lr, sigma in zip(*rates, strict=True):
                     # A process whose shard has run out still takes part, with nothing.
-                    weight, error = self._step(weight, itertools.islice(blocks, 1), lr, sigma)
-                    errors += error
-            yield weight, errors
+                    weight = self._step(weight, itertools.islice(blocks, 1), lr, sigma, error)
+            yield weight, error
 
     def online(self, weight: Tensor) -> Iterator[Epoch]:
         # Small steps vanish in float32, and one flipped near-tie changes all that follows.
@@ -112,7 +134,7 @@ class Fit:
         size = max(1, min(self.steps, (1 << 18) // weight.shape[1]))
         done = 0
         while done < self.steps:
-            errors, before = maps.new_zeros(2), done
+            error, before = Error(), done
             for block in self.source.blocks(size, self.shuffle, self.generator):
                 rows, weights = block.take(slice(self.steps - done))
                 lr, sigma = self.schedule.at(torch.arange(len(rows), device=rows.device) + done)
@@ -120,30 +142,25 @@ class Fit:
                 maps, _, gaps = functional.scan(
                     maps, rows[None], lr, sigma, self.grid, self.profile, self.distance
                 )
-                errors += _error(gaps[0], weights)
+                error.add(gaps[0], weights, self.distance.masked)
                 done += len(rows)
                 if done == self.steps:
                     break
             if done == before:
                 raise ValueError("the data gave no rows when it was read again")
-            yield maps[0], errors
+            yield maps[0], error
 
-    def _step(self, weight: Tensor, blocks: Iterator[Block], lr: Tensor, sigma: Tensor) -> Epoch:
-        totals, error = self._totals(weight, next(blocks, Block(weight[:0], None)))
+    def _step(
+        self, weight: Tensor, blocks: Iterator[Block], lr: Tensor, sigma: Tensor, error: Error
+    ) -> Tensor:
+        totals = self._totals(weight, next(blocks, None) or Block(weight[:0], None), error)
         for block in blocks:
-            more = self._totals(weight, block)
-            totals += more[0]
-            error += more[1]
+            totals += self._totals(weight, block, error)
         totals = all_sum(totals, self.group)
-        return functional.pull(weight, totals, lr, sigma, self.grid, self.profile), error
+        return functional.pull(weight, totals, lr, sigma, self.grid, self.profile)
 
-    def _totals(self, weight: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-        rows, weights = block
+    def _totals(self, weight: Tensor, block: Block, error: Error) -> Tensor:
+        (rows, weights), masked = block, self.distance.masked
         winners, gaps = functional.nearest(rows, weight, self.distance)
-        totals = functional.unit_totals(rows, winners, weights, len(weight), self.distance.masked)
-        return totals, _error(gaps, weights)
-
-
-def _error(gaps: Tensor, weights: Tensor | None) -> Tensor:
-    pairs = torch.stack([gaps, gaps * 0 + 1]).to(widest(gaps.device))
-    return (pairs if weights is None else pairs * weights).nansum(1)
+        error.add(gaps, weights, masked)
+        return functional.unit_totals(rows, winners, weights, self.grid.units, masked)

@@ -1,5 +1,6 @@
 """The map's mathematics on tensors, over the kernels. Nothing here waits for the device."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from som_torch import kernels
-from som_torch.grid import Grid
+from som_torch.grid import Grid, Lattice
 from som_torch.kernels.reference import block_rows, directions, usable_rows, widest
 from som_torch.neighborhood import Profile
 
@@ -31,20 +32,26 @@ DISTANCES = {
 
 def as_float(x: Tensor) -> Tensor:
     """`x` in float32, or in float64 if it needs that to stay exact."""
+    if x.dtype == torch.float32:
+        return x
     wide = x.dtype in (torch.float64, torch.int64, torch.int32)
     return x.to(widest(x.device) if wide else torch.float32)
 
 
-def search_rows(x: Tensor, weight: Tensor, distance: Distance) -> int:
-    """How many rows to search at once: more if they need no copy, as each call prepares the map."""
-    as_is = x.dtype == weight.dtype and x.device == weight.device and x.is_contiguous()
-    return block_rows(x.shape[1] + 8, weight) * (8 if as_is and distance == EUCLIDEAN else 1)
+def search_rows(weight: Tensor) -> int:
+    """How many rows to search at once: enough to pay for preparing the map, and else a block."""
+    units, features = weight.shape
+    return max(block_rows(features + 4, weight), min(16 * units, 8 * block_rows(features, weight)))
 
 
 def _alike(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one floating type."""
     x, weight = as_float(x), as_float(weight)
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return x.to(dtype), weight.to(dtype)
+    return (x, weight) if x.dtype == weight.dtype else (x.double(), weight.double())
+
+
+def _constant(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
 
 
 def reported(norms: Tensor, distance: Distance) -> Tensor:
@@ -52,15 +59,20 @@ def reported(norms: Tensor, distance: Distance) -> Tensor:
     return norms.square() / 2 if distance.angular else norms
 
 
-def nearest(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> tuple[Tensor, Tensor]:
-    """The winner of each of ``(rows, features)`` and its distance; -1 and NaN if it has none."""
-    if torch.onnx.is_in_onnx_export():
+def nearest(
+    x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN, measured: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The winner of each of ``(rows, features)`` and its distance; -1 and NaN if it has none.
+
+    It is faster without `measured`, which leaves the distances empty.
+    """
+    if not kernels.is_plain(weight) and torch.onnx.is_in_onnx_export():
         least, winners = distances(x, weight, distance).min(-1)
         return torch.where(usable_rows(x, distance.masked), winners, -1), least
-    x, weight = _alike(x.detach(), weight.detach())
+    x, weight = _alike(_constant(x), _constant(weight))
     if distance.angular:
         x, weight = kernels.directions(x), kernels.directions(weight)
-    winners, norms = kernels.nearest(x, weight, distance.p, distance.masked)
+    winners, norms = kernels.nearest(x, weight, distance.p, distance.masked, measured)
     return winners, reported(norms, distance)
 
 
@@ -106,18 +118,23 @@ def unit_totals(
 
     Totals add up over batches and processes.
     """
-    x = as_float(x.detach())
+    x = as_float(_constant(x))
     if not masked:
         return kernels.unit_totals(x, winners, sample_weight, units)
     both = torch.cat([x.nan_to_num(), x.isfinite().to(x.dtype)], 1)
     return kernels.unit_totals(both, winners, sample_weight, units)[:, :-1]
 
 
+@functools.lru_cache(maxsize=16)
+def _cpu_lattice(grid: Grid) -> Lattice:
+    return grid.lattice(torch.device("cpu"))
+
+
 def pull(
     weight: Tensor, totals: Tensor, lr: Tensor, sigma: Tensor, grid: Grid, profile: Profile
 ) -> Tensor:
     """The weights after one mini-batch step; with an infinite `lr`, one step of the batch map."""
-    lattice = grid.lattice(weight.device)
+    lattice = _cpu_lattice(grid) if kernels.is_plain(weight) else grid.lattice(weight.device)
     return kernels.pull(weight, totals, lr, sigma, *lattice, grid.period, list(profile))
 
 

@@ -54,7 +54,7 @@ def as_rows(x: Tensor, features: int) -> Tensor:
         raise ValueError(
             f"the last axis of x must have {features} features, got shape {tuple(x.shape)}"
         )
-    return x.reshape(-1, features)
+    return x if x.dim() == 2 else x.reshape(-1, features)
 
 
 def as_sample_weight(sample_weight: Any, rows: int) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Update count to learning rate and neighborhood width."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from som_torch.checks import check_count, check_number, check_option
+from som_torch.kernels import is_plain
 from som_torch.kernels.reference import widest
 
 Span = float | Sequence[float]
@@ -17,6 +19,7 @@ DECAYS: dict[str, Callable[[float, float, Tensor], Tensor]] = {
     "geometric": lambda start, end, done: start * (end / start) ** done,
     "inverse_time": lambda start, end, done: start / (1 + (start / end - 1) * done),
 }
+_PAGE = 256
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,13 @@ class Schedule:
     def at(self, step: Tensor | int) -> tuple[Tensor, Tensor]:
         """``(lr, sigma)`` after `step` updates, with the shape and device of `step`."""
         step = torch.as_tensor(step)
+        if is_plain(step) and not step.dim() and not step.is_floating_point():
+            # A learning layer asks at every call, and one step costs as much as a page of them.
+            page, line = divmod(int(step), _PAGE)
+            lr, sigma = _page(self, page)[line]
+            return torch.scalar_tensor(lr, dtype=torch.float64), torch.scalar_tensor(
+                sigma, dtype=torch.float64
+            )
         step = step.to(widest(step.device))
         lr = sigma = step
         for index, phase in enumerate(self.phases):
@@ -99,3 +109,9 @@ class Schedule:
             sigma = torch.where(step >= 0, now[1], sigma) if index else now[1]
             step = step - phase.steps
         return lr, sigma
+
+
+@functools.lru_cache(maxsize=64)
+def _page(schedule: Schedule, page: int) -> list[list[float]]:
+    steps = torch.arange(page * _PAGE, (page + 1) * _PAGE, device="cpu")
+    return torch.stack(schedule.at(steps), 1).tolist()

@@ -10,7 +10,14 @@ from torch.utils.module_tracker import ModuleTracker
 from tqdm.auto import tqdm
 
 from som_torch import analysis, encodings, fitting, functional
-from som_torch.checks import check_count, check_finite, check_number, check_option, check_pair
+from som_torch.checks import (
+    all_finite,
+    check_count,
+    check_finite,
+    check_number,
+    check_option,
+    check_pair,
+)
 from som_torch.distributed import active_group, all_gather, all_sum, from_first
 from som_torch.grid import Grid
 from som_torch.inputs import as_rows, as_sample_weight, as_tensor, column_names
@@ -22,6 +29,11 @@ from som_torch.source import Source
 from som_torch.starts import starting_weights
 
 _TRACKER = ModuleTracker()
+
+
+def _shaped_like(x: Tensor, result: Tensor) -> Tensor:
+    """A result for each row, with the leading axes of `x`."""
+    return result if x.dim() == 2 else result.reshape(x.shape[:-1] + result.shape[1:])
 
 
 class SOM(FullPrecision):
@@ -141,7 +153,7 @@ class SOM(FullPrecision):
 
     def _respond(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the totals to learn from if the map is learning."""
-        rows, metric = self._rows(x), self._metric
+        rows, weight, metric = self._rows(x), self.weight, self._metric
         totals = None
         if self.learning and not torch.compiler.is_compiling() and _TRACKER.is_bw:
             raise RuntimeError(
@@ -150,20 +162,20 @@ class SOM(FullPrecision):
                 "update after backward"
             )
         if self.learning or self.output in ("winner", "prototype"):
-            result = winners = functional.nearest(rows, self.weight, metric)[0]
+            result = winners = functional.nearest(rows, weight, metric, measured=False)[0]
             if self.learning:
                 totals = functional.unit_totals(rows, winners, None, self.units, metric.masked)
         if self.output == "prototype":
-            result = encodings.prototypes(rows, self.weight, winners)
+            result = encodings.prototypes(rows, weight, winners)
         elif self.output != "winner":
-            result = encodings.codes(self.output, rows, self.weight, metric, self._code_parameter)
-        return result.reshape(x.shape[:-1] + result.shape[1:]), totals
+            result = encodings.codes(self.output, rows, weight, metric, self._code_parameter)
+        return _shaped_like(x, result), totals
 
     def _absorb(self, totals: Tensor, lr: Tensor, sigma: Tensor) -> None:
         self._check_rule("minibatch")
         totals = all_sum(totals, active_group(self.sync, self.process_group))
-        profile = NEIGHBORHOODS[self.neighborhood]
-        self.weight.copy_(functional.pull(self.weight, totals, lr, sigma, self.grid, profile))
+        weight, profile = self.weight, NEIGHBORHOODS[self.neighborhood]
+        weight.copy_(functional.pull(weight, totals, lr, sigma, self.grid, profile))
         self.steps.add_(totals[:, self.in_features :].any())
 
     def _check_rule(self, rule: str) -> None:
@@ -194,26 +206,32 @@ class SOM(FullPrecision):
         self._check_device(tensor)
         return tensor
 
-    def _rows(self, x: Any) -> Tensor:
-        return as_rows(self._placed(x), self.in_features)
-
-    def _search(self, x: Any, needs_rows: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows, their winners and the distances to them. Raises if a row has no winner."""
-        rows, metric = self._rows(x).detach(), self._metric
+    def _rows(self, x: Any, needs_rows: bool = False) -> Tensor:
+        rows = as_rows(self._placed(x), self.in_features)
         if needs_rows and not len(rows):
             raise ValueError("x is empty: it has 0 rows")
-        blocks = rows.split(functional.search_rows(rows, self.weight, metric))
-        found = [functional.nearest(block, self.weight, metric) for block in blocks]
-        winners, gaps = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
-        if len(rows) and winners.min() < 0:
+        return rows
+
+    def _search(self, rows: Tensor, measured: bool = False) -> tuple[Tensor, Tensor]:
+        """The winners of `_rows`, and if `measured` the distances. Raises if a row has none."""
+        weight, metric = self.weight, self._metric
+        size = functional.search_rows(weight)
+        if rows.shape[0] <= size:
+            winners, gaps = functional.nearest(rows, weight, metric, measured)
+        else:
+            found = [
+                functional.nearest(part, weight, metric, measured) for part in rows.split(size)
+            ]
+            winners, gaps = map(torch.cat, zip(*found, strict=True))
+        if winners.numel() and winners.min().item() < 0:
             check_finite("x", rows, allow_nan=metric.masked)
             raise ValueError(f"row {int(winners.argmin())} of x has only NaN values")
-        return rows, winners, gaps
+        return winners, gaps
 
     def winners(self, x: Any) -> Tensor:
         """``(..., in_features)`` to the ``(...)`` indices of the nearest units. Never learns."""
         x = self._placed(x)
-        return self._search(x)[1].view(x.shape[:-1])
+        return _shaped_like(x, self._search(as_rows(x, self.in_features))[0])
 
     def update(
         self,
@@ -233,7 +251,8 @@ class SOM(FullPrecision):
             rates[0].fill_(lr if lr == math.inf else check_number("lr", lr))
         if sigma is not None:
             rates[1].fill_(check_number("sigma", sigma))
-        rows, winners, _ = self._search(x)
+        rows = self._rows(x)
+        winners = self._search(rows)[0]
         weights = as_sample_weight(sample_weight, len(rows))
         weights = None if weights is None else weights.to(widest(rows.device)).to(rows.device)
         totals = functional.unit_totals(rows, winners, weights, self.units, self._metric.masked)
@@ -322,25 +341,24 @@ class SOM(FullPrecision):
         passes = getattr(job, rule)(weight)
         if progress:
             passes = tqdm(passes, "Fitting the map", -(-steps // per_epoch), unit="epoch")
-        errors = [weight.new_empty((0, 2), dtype=widest(weight.device))]
+        errors = []
         for weight, error in passes:  # noqa: B007
-            errors.append(error[None])
+            errors.append(error)
         weight = weight.to(self.weight.dtype)
-        if not weight.isfinite().all():
+        if not all_finite(weight):
             raise ValueError(f"training left the range of {weight.dtype}; scale x or lower lr")
 
         self.weight.copy_(weight)
         # Learning that goes on from here must refine this map, not order it anew.
         self.steps.fill_(self.schedule.steps)
-        distance_sums, counts = all_sum(torch.cat(errors), group).T
-        self.history = (distance_sums / counts).tolist()
+        self.history = fitting.mean_errors(errors, weight.device, group)
         self.frozen, self._columns = freeze, column_names(x)
         return self
 
     def commitment_loss(self, x: Tensor) -> Tensor:
         """The mean squared difference between `x` and its prototypes, differentiable in `x`."""
         rows, metric = self._rows(x), self._metric
-        winners = functional.nearest(rows, self.weight, metric)[0]
+        winners = functional.nearest(rows, self.weight, metric, measured=False)[0]
         chosen = self.weight.detach()[winners]
         if not metric.masked:
             return (rows - chosen).square().mean()
@@ -350,11 +368,12 @@ class SOM(FullPrecision):
 
     def quantization_error(self, x: Any) -> Tensor:
         """The mean distance from a row to its winner."""
-        return self._search(x, needs_rows=True)[2].mean().to(self.weight.dtype)
+        gaps = self._search(self._rows(x, needs_rows=True), measured=True)[1]
+        return gaps.mean().to(self.weight.dtype)
 
     def topographic_error(self, x: Any) -> Tensor:
         """The share of rows whose two nearest units do not touch, not even by a corner."""
-        best = self.top_k(self._search(x, needs_rows=True)[0], min(2, self.units))
+        best = self.top_k(self._rows(x, needs_rows=True), min(2, self.units))
         return (~self.grid.adjacent(best[:, 0], best[:, -1])).to(self.weight.dtype).mean()
 
     def top_k(self, x: Any, k: int) -> Tensor:
@@ -362,9 +381,9 @@ class SOM(FullPrecision):
         if check_count("k", k) > self.units:
             raise ValueError(f"k must be at most the {self.units} units, got {k}")
         x = self._placed(x)
-        rows, winners, _ = self._search(x)
-        ranks = analysis.runners_up(rows, self.weight, self._metric, winners, k)
-        return ranks.view(*x.shape[:-1], k)
+        rows = as_rows(x, self.in_features).detach()
+        ranks = analysis.runners_up(rows, self.weight, self._metric, self._search(rows)[0], k)
+        return _shaped_like(x, ranks)
 
     def u_matrix(self) -> Tensor:
         """In the grid's shape, each unit's mean distance to the units that it touches."""
@@ -372,7 +391,7 @@ class SOM(FullPrecision):
 
     def hits(self, x: Any) -> Tensor:
         """In the grid's shape, how many rows each unit wins."""
-        return self._search(x)[1].bincount(minlength=self.units).view(self.grid.shape)
+        return self.winners(x).flatten().bincount(minlength=self.units).view(self.grid.shape)
 
     def impute(self, x: Any) -> Tensor:
         """A copy of `x` with each NaN taken from the row's winner. Needs ``missing="mask"``."""
@@ -387,7 +406,7 @@ class SOM(FullPrecision):
         A unit that wins no row takes the label of the nearest prototype that does. Numbers come
         back as a tensor, other labels as an array.
         """
-        winners = self._search(x, needs_rows=True)[1]
+        winners = self.winners(self._rows(x, needs_rows=True))
         return analysis.majority_labels(winners, y, self.weight, self._metric)
 
     def cluster(self, clusters: int, x: Any = None, method: str = "kmeans") -> Tensor:

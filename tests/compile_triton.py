@@ -41,8 +41,8 @@ def main():
     driver.set_active(AbsentGPU())
     online.launch = patches.launch = search.launch = compile_only
     x, weight = torch.rand(100, 48), torch.rand(128, 48)
-    search.nearest(x, weight, 2, False)
-    search.nearest(x.double(), weight.double(), math.inf, True)
+    search.nearest(x, weight, 2, False, False)
+    search.nearest(x.double(), weight.double(), math.inf, True, True)
 
     for grid, features, dtype, angular in (
         (Grid((7, 7)), 2, torch.float32, False),

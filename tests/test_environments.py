@@ -61,7 +61,7 @@ def test_the_thread_count_and_the_kind_of_threads_change_nothing(monkeypatch):
     x, threads, maps = torch.rand(5000, 200), torch.get_num_threads(), []
     for count, openmp in ((1, True), (3, True), (3, False)):
         if not openmp:
-            monkeypatch.setattr("som_torch.kernels.cpu.launch._openmp", lambda: None)
+            monkeypatch.setattr("som_torch.kernels.cpu.threads._OPENMP_ADDRESS", 0)
         torch.set_num_threads(count)
         maps.append(SOM2d(200, (20, 20)).fit(x, epochs=2, init=x[:400]).weight)
     torch.set_num_threads(threads)

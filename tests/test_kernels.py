@@ -58,7 +58,7 @@ HARD_DATA = {
 def test_winners_are_right_on_hard_data(device, kind, p):
     x, weight = HARD_DATA[kind](64), HARD_DATA[kind](23)
     with torch.autocast(device.type, torch.bfloat16):
-        winners = kernels.nearest(x.to(device), weight.to(device), p, False)[0].cpu()
+        winners = kernels.nearest(x.to(device), weight.to(device), p, False, False)[0].cpu()
     table = true_distances(x, weight, p)
     assert (table[range(len(x)), winners] <= table.min(1) * (1 + 1e-9)).all()
 
@@ -66,7 +66,7 @@ def test_winners_are_right_on_hard_data(device, kind, p):
 def test_float64_beyond_the_range_of_its_squares(device):
     x, weight = torch.rand(20, 5, dtype=torch.float64), torch.rand(9, 5, dtype=torch.float64)
     for scale in (2.0**700, 2.0**-700):
-        winners = kernels.nearest(*moved(device, x * scale, weight * scale), 2, False)[0]
+        winners = kernels.nearest(*moved(device, x * scale, weight * scale), 2, False, False)[0]
         assert winners.tolist() == true_distances(x, weight).argmin(1).tolist()
 
 
@@ -85,7 +85,7 @@ def test_ties_go_to_the_lowest_index(device, seed, rows, features, units, p, mas
     weight = torch.randint(4, (units, features)).to(dtype)
     if masked:
         x[:, 1:][torch.rand(rows, features - 1) < 0.3] = math.nan
-    winners, distances = kernels.nearest(*moved(device, x, weight), p, masked)
+    winners, distances = kernels.nearest(*moved(device, x, weight), p, masked, True)
     table = true_distances(x, weight, p)
     assert winners.tolist() == table.argmin(1).tolist()
     np.testing.assert_allclose(distances.cpu(), table.min(1), rtol=1e-6)
@@ -96,7 +96,9 @@ def test_ties_go_to_the_lowest_index(device, seed, rows, features, units, p, mas
 def test_unusable_rows_have_no_winner(device, p, units):
     x = torch.tensor([[0, 1], [math.nan, 1], [1, -math.inf], [math.nan, math.nan]])
     for masked, usable in ((False, [1, 0, 0, 0]), (True, [1, 1, 0, 0])):
-        winners, distances = kernels.nearest(*moved(device, x, torch.rand(units, 2)), p, masked)
+        winners, distances = kernels.nearest(
+            *moved(device, x, torch.rand(units, 2)), p, masked, True
+        )
         assert (winners >= 0).tolist() == distances.isfinite().tolist() == usable
 
 
@@ -212,7 +214,7 @@ def operations():
     scanned = weight[None], x[None], x[:, 0], x[:, 1], grid.positions(cpu).float()
     return {
         "directions": (x,),
-        "nearest": (x, weight, 2.0, False),
+        "nearest": (x, weight, 2.0, False, True),
         "unit_totals": (x, torch.arange(9) % 6, None, 6),
         "pull": (
             weight,
@@ -233,7 +235,7 @@ def operations():
 
 @pytest.mark.parametrize("name", operations())
 def test_opcheck(name):
-    results = torch.library.opcheck(getattr(kernels, name), operations()[name])
+    results = torch.library.opcheck(getattr(torch.ops.som_torch, name).default, operations()[name])
     assert set(results.values()) == {"SUCCESS"}
 
 

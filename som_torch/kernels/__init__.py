@@ -21,6 +21,7 @@ from som_torch.kernels import reference
 
 BACKENDS = ("reference", "cpu", "cuda")
 
+_CPU = torch.device("cpu")
 _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
 # `custom_op` would import all of dynamo on its first call; a Library does not.
 _library = torch.library.Library("som_torch", "DEF")
@@ -40,7 +41,7 @@ def force_backend(name: str) -> Iterator[None]:
 def pick_backend(device: torch.device) -> ModuleType:
     """The forced back end, else the device's own, else the reference with one warning."""
     forced = _forced.get()
-    backend = _load(forced or device.type, device)
+    backend = _load(forced, device)
     if isinstance(backend, ModuleType):
         return backend
     if forced:
@@ -56,8 +57,9 @@ def warn_slow_path(reason: str) -> None:
 
 
 @functools.cache
-def _load(name: str, device: torch.device) -> ModuleType | str:
+def _load(forced: str | None, device: torch.device) -> ModuleType | str:
     """The back end, or the reason why it cannot serve."""
+    name = forced or device.type
     if name not in BACKENDS:
         return "there are no kernels for this device"
     try:
@@ -67,7 +69,19 @@ def _load(name: str, device: torch.device) -> ModuleType | str:
     return backend.obstacle(device) or backend
 
 
-def _operation(schema: str) -> Callable[[Callable[..., Any]], Any]:
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is an ordinary CPU tensor that nothing traces, so that shortcuts are safe."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or not x.is_cpu
+        or torch.overrides.has_torch_function_unary(x)
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _operation(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Define an op from its schema and the decorated function, which gives its output shapes."""
     name = schema.partition("(")[0]
 
@@ -76,19 +90,29 @@ def _operation(schema: str) -> Callable[[Callable[..., Any]], Any]:
         with torch.autocast(first.device.type, enabled=False):
             return getattr(pick_backend(first.device), name)(first, *rest)
 
-    def define(fake: Callable[..., Any]) -> Any:
+    def define(fake: Callable[..., Any]) -> Callable[..., Any]:
         _library.define(schema)
         _library.impl(name, run, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"som_torch::{name}", fake, lib=_library)
-        return getattr(torch.ops.som_torch, name).default
+        operation = getattr(torch.ops.som_torch, name).default
+
+        def call(first: Tensor, *rest: Any) -> Any:
+            # The way through torch's dispatcher takes longer than a small search.
+            if is_plain(first) and not torch.is_autocast_enabled("cpu"):
+                return getattr(pick_backend(_CPU), name)(first, *rest)
+            return operation(first, *rest)
+
+        return call
 
     return define
 
 
-@_operation("nearest(Tensor x, Tensor weight, float p, bool masked) -> (Tensor, Tensor)")
-def nearest(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], dtype=torch.int64), x.new_empty(x.shape[0])
+@_operation(
+    "nearest(Tensor x, Tensor weight, float p, bool masked, bool measured) -> (Tensor, Tensor)"
+)
+def nearest(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], dtype=torch.int64), x.new_empty(x.shape[0] if rest[-1] else 0)
 
 
 @_operation("directions(Tensor x) -> Tensor")

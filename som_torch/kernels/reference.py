@@ -100,8 +100,13 @@ def encode(encoding: str, values: Tensor, parameter: float) -> Tensor:
     return values
 
 
-def nearest(x: Tensor, weight: Tensor, p: float, masked: bool) -> tuple[Tensor, Tensor]:
-    """Each row's nearest unit under the p-norm, and its distance; -1 and NaN for unusable rows."""
+def nearest(
+    x: Tensor, weight: Tensor, p: float, masked: bool, measured: bool
+) -> tuple[Tensor, Tensor]:
+    """Each row's nearest unit under the p-norm, and its distance; -1 and NaN for unusable rows.
+
+    Unless `measured`, the distances are empty.
+    """
     wide = widest(x.device)
     # A power of two scales exactly, and keeps the squares of tiny and huge data in range.
     scale = power_of_two(weight.to(wide).abs().amax())
@@ -117,7 +122,7 @@ def nearest(x: Tensor, weight: Tensor, p: float, masked: bool) -> tuple[Tensor, 
         usable = usable_rows(rows, masked)
         winners.append(torch.where(usable, winner, -1))
         distances.append(torch.where(usable, distance / scale, math.nan).to(x.dtype))
-    return torch.cat(winners), torch.cat(distances)
+    return torch.cat(winners), torch.cat(distances) if measured else x.new_empty(0)
 
 
 def power_of_two(peak: Tensor) -> Tensor:
@@ -265,7 +270,7 @@ def patch_counts(
     counts = []
     for part in _image_blocks(images, weight):
         patches = _patches(images[part], size, stride, norm, center, projection)
-        winners = nearest(patches.flatten(0, 2), weight, 2, False)[0].view(patches.shape[:3])
+        winners = nearest(patches.flatten(0, 2), weight, 2, False, False)[0].view(patches.shape[:3])
         counts.append(count_cells(winners, row_cells[part], col_cells[part], side, len(weight)))
     return torch.cat(counts)
 

@@ -1,11 +1,14 @@
 """Passes over many rows that BLAS serves badly: sums by unit, and products with a few vectors."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, run_parts
+from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import LANES, five_from, five_products, full, load, store, total
+from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 
 # Five vectors of this many columns stay in the first-level cache while rows stream past.
 COLUMNS = 1024
@@ -13,31 +16,44 @@ COLUMNS = 1024
 ROWS = 16
 
 
+@piece
+def _add_rows(start: int, stop: int, x: Array, winners: Array, weights: Array, out: Any) -> None:
+    """An item is one slice of the rows, with totals of its own, and one range of the units."""
+    totals, ranges = out
+    slices, units, features = len(totals), totals.shape[1], x.shape[1]
+    for item in range(start, stop):
+        part, share = divmod(item, ranges)
+        low, high, sums = share * units // ranges, (share + 1) * units // ranges, totals[part]
+        for row in range(part * len(x) // slices, (part + 1) * len(x) // slices):
+            unit = winners[row]
+            if low <= unit < high:
+                weight = weights[row] if len(weights) else 1.0
+                for k in range(features):
+                    sums[unit, k] += weight * x[row, k]
+                sums[unit, features] += weight
+
+
 @kernel
-def _add_rows(start: int, stop: int, x: Array, winners: Array, weights: Array, out: Array) -> None:
-    """Each thread owns a range of units, so the order of every sum is that of the rows."""
-    features = x.shape[1]
-    for row in range(len(x)):
-        unit = winners[row]
-        if start <= unit < stop:
-            weight = weights[row] if len(weights) else 1.0
-            for k in range(features):
-                out[unit, k] += weight * x[row, k]
-            out[unit, features] += weight
+def _unit_totals(team: Team, x: Array, winners: Array, weights: Array, totals: Array) -> None:
+    # Each range reads all the winners, which pays only for long rows.
+    ranges = -(-team[1] // len(totals)) if x.shape[1] >= 64 else 1
+    items = len(totals) * ranges
+    parts = divide(team, items, 8.0 * len(x) * (x.shape[1] + 8) / items, 1)
+    run_parts(_add_rows, parts, (x, winners, weights, (totals, ranges)))
 
 
 def unit_totals(x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int) -> Tensor:
-    totals = np.zeros((units, x.shape[1] + 1))
+    rows = as_array(x)
+    # The shape alone sets the slices, so the order of the sums is the same on any team.
+    slices = 1 << min(4, (len(rows) // (32 * units + 1000)).bit_length())
+    totals = np.zeros((slices, units, rows.shape[1] + 1))
     weights = np.empty(0) if sample_weight is None else as_array(sample_weight.double())
-    arrays = as_array(x), as_array(winners), weights, totals
-    # Every part reads all the winners, which pays only for long rows.
-    work = x.numel() / units if x.shape[1] >= 128 else 0
-    run_parts(_add_rows, units, work, *arrays, multiple=max(1, units // torch.get_num_threads()))
-    return torch.from_numpy(totals)
+    _unit_totals(current_team(), rows, as_array(winners), weights, totals)
+    return torch.from_numpy(totals.sum(0) if slices > 1 else totals[0])
 
 
-@kernel
-def _project(start: int, stop: int, x: Array, vectors: Array, out: Array) -> None:
+@piece
+def _project_rows(start: int, stop: int, x: Array, vectors: Array, out: Array) -> None:
     for first_row in range(start, stop, ROWS):
         for first in range(0, x.shape[1] - LANES + 1, COLUMNS):
             for vector in range(0, len(vectors), 5):
@@ -57,7 +73,12 @@ def _project(start: int, stop: int, x: Array, vectors: Array, out: Array) -> Non
 
 
 @kernel
-def _combine(start: int, stop: int, x: Array, coefficients: Array, out: Array) -> None:
+def _project(team: Team, x: Array, vectors: Array, out: Array) -> None:
+    run_parts(_project_rows, divide(team, len(x), 2.0 * vectors.size, ROWS), (x, vectors, out))
+
+
+@piece
+def _combine_columns(start: int, stop: int, x: Array, coefficients: Array, out: Array) -> None:
     for first in range(0, len(x), ROWS):
         rows, factors = x[first : first + ROWS], coefficients[:, first : first + ROWS]
         for k in range(start, stop, LANES):
@@ -69,6 +90,15 @@ def _combine(start: int, stop: int, x: Array, coefficients: Array, out: Array) -
                         store(out, at, load(out, at) + sums[index])
 
 
+@kernel
+def _combine(team: Team, x: Array, coefficients: Array, out: Array) -> None:
+    whole = x.shape[1] // LANES * LANES
+    # Long runs of each row keep the reads sequential.
+    share = max(LANES, min(COLUMNS * 4, -(-whole // team[1] // LANES) * LANES))
+    parts = divide(team, whole, 2.0 * coefficients.size, share)
+    run_parts(_combine_columns, parts, (x, coefficients, out))
+
+
 def _stored(x: Tensor) -> Array:
     """numba has no float16, so it travels as its bits."""
     return as_array(x).view(np.uint16) if x.dtype == torch.float16 else as_array(x)
@@ -77,8 +107,7 @@ def _stored(x: Tensor) -> Array:
 def project(x: Tensor, vectors: Tensor) -> Tensor:
     whole = x.shape[1] // LANES * LANES
     out = vectors[:, whole:] @ x[:, whole:].float().T
-    arrays = _stored(x), as_array(vectors), as_array(out)
-    run_parts(_project, len(x), 2 * vectors.numel(), *arrays, multiple=ROWS)
+    _project(current_team(), _stored(x), as_array(vectors), as_array(out))
     return out
 
 
@@ -86,8 +115,5 @@ def combine(x: Tensor, coefficients: Tensor) -> Tensor:
     whole = x.shape[1] // LANES * LANES
     out = coefficients.new_zeros((len(coefficients), x.shape[1]))
     out[:, whole:] = coefficients @ x[:, whole:].float()
-    arrays = _stored(x), as_array(coefficients), as_array(out)
-    # Long runs of each row keep the reads sequential.
-    share = max(LANES, min(COLUMNS * 4, whole // torch.get_num_threads()) // LANES * LANES)
-    run_parts(_combine, whole, 2 * coefficients.numel(), *arrays, multiple=share)
+    _combine(current_team(), _stored(x), as_array(coefficients), as_array(out))
     return out

@@ -1,13 +1,13 @@
 """Neighborhood weights, and the batch rule's step, which visits only the units that won rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece, run_parts
+from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import (
     LANES,
     aligned,
@@ -21,11 +21,25 @@ from som_torch.kernels.cpu.simd import (
     store,
     where,
 )
+from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 from som_torch.kernels.reference import EDGE, MIN_MASS, MIN_SIGMA, separable
 
 DOUBLES = LANES // 2
 # Targets whose neighborhood weights are held at once.
-TARGETS = 50
+TARGETS = 25
+
+
+class Hits(NamedTuple):
+    """The units that won rows. A vector may be read past the end of any coordinates."""
+
+    downs: Array
+    acrosses: Array
+    values: Array
+    """Their totals as ``(vectors, hits, DOUBLES)``, which products read in order."""
+    rows: Array
+    """The distinct `downs`."""
+    bounds: Array
+    """The first hit in each of those rows, and then the number of hits."""
 
 
 @piece
@@ -49,80 +63,134 @@ def influence(down: Any, across: Any, sigma: float, period: Any, profile: Any) -
     return True, where(inside, height, 0)
 
 
-@kernel
-def _spread(start: int, stop: int, places: Any, values: Array, rule: Any, out: Array) -> None:
-    """``out[group] = H @ values[bounds[group] : bounds[group + 1]]``, over blocks of targets.
+@piece
+def _spread(targets: Any, sources: Any, values: Array, rule: Any, heights: Array, out: Any) -> None:
+    """The neighborhood-weighted sums of `values` at each target.
 
-    `targets` and `sources` hold positions as two rows; `sources` has a vector's room to spare.
+    `targets` and `sources` hold two coordinate arrays, and `sources` also the place of its first
+    one in `values`. Sums go to the flat array in `out`, by its strides for a target and a vector.
     """
-    targets, sources, bounds = places
-    sigma, period, profile = rule
-    blocks = -(-targets.shape[1] // TARGETS)
-    heights = aligned(TARGETS, sources.shape[1], np.float64)
-    for item in range(start, stop):
-        group, first = item // blocks, item % blocks * TARGETS
-        count = min(TARGETS, targets.shape[1] - first)
-        begin, size = bounds[group], bounds[group + 1] - bounds[group]
-        low, high = size, 0
-        for target in range(count):
-            for k in range(0, size, DOUBLES):
-                down = load(sources, (0, begin + k)) - targets[0, first + target]
-                across = load(sources, (1, begin + k)) - targets[1, first + target]
-                reached, height = influence(down, across, sigma, period, profile)
-                store(heights, (target, k), height)
-                if reached:
-                    low, high = min(low, k), max(high, min(k + DOUBLES, size))
-        near, factors = values[begin + low : begin + high], heights[:, low:]
-        for k in range(0, values.shape[1], DOUBLES):
-            for target in range(0, count, 5):
-                five = five_from(target, count)
-                sums = five_products(near, k, factors, five)
-                for index in range(5):
-                    store(out, (group, first + five[index], k), sums[index])
+    (downs, acrosses, first), (sums, per_target, per_vector) = sources, out
+    (sigma, period, profile), count, size = rule, len(targets[0]), len(downs)
+    low, high = size, 0
+    for target in range(count):
+        for k in range(0, size, DOUBLES):
+            down = load(downs, (k,)) - targets[0][target]
+            across = load(acrosses, (k,)) - targets[1][target]
+            reached, height = influence(down, across, sigma, period, profile)
+            store(heights, (target, k), height)
+            if reached:
+                low, high = min(low, k), max(high, min(k + DOUBLES, size))
+    factors = heights[:, low:]
+    for vector in range(len(values)):
+        near = values[vector][first + low : first + high]
+        for target in range(0, count, 5):
+            five = five_from(target, count)
+            products = five_products(near, 0, factors, five)
+            for index in range(5):
+                store(sums, (five[index] * per_target + vector * per_vector,), products[index])
 
 
-@kernel
-def _positions(rows: Array, cols: Array, sites: Array, spare: int) -> Array:
-    positions = np.zeros((2, len(sites) + spare))
-    for index, site in enumerate(sites):
-        positions[0, index], positions[1, index] = rows[site // len(cols)], cols[site % len(cols)]
-    return positions
+@piece
+def _step(unit: int, totals: Array, change: Any) -> None:
+    """Move a unit by its neighborhood's `totals`."""
+    weight, floor, masked, out = change
+    features = weight.shape[1]
+    mass = totals[features]
+    gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
+    for k in range(features):
+        if masked:
+            mass = totals[features + k]
+            gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
+        before = weight[unit, k]
+        after = out.dtype.type(before + (totals[k] - mass * before) * gain)
+        out[unit, k] = after if abs(after) < np.inf else before
 
 
-@kernel
-def _gather_hits(totals: Array, features: int, sites: Array) -> tuple[Array, Array]:
-    """The sites of the units that won something, and their totals padded to whole vectors."""
-    hits, count = np.empty(len(sites), np.int64), 0
-    for unit in range(len(sites)):
+@piece
+def _pull_units(start: int, stop: int, units: Any, hits: Hits, rule: Any, change: Any) -> None:
+    """Straight from the hits to the units at these coordinates."""
+    width = len(hits.values) * DOUBLES
+    heights = aligned(TARGETS, len(hits.downs) + DOUBLES, np.float64)
+    sums = aligned(1, TARGETS * width, np.float64)[0]
+    for first in range(start, stop, TARGETS):
+        last = min(first + TARGETS, stop)
+        targets, sources = (
+            (units[0][first:last], units[1][first:last]),
+            (hits.downs, hits.acrosses, 0),
+        )
+        _spread(targets, sources, hits.values, rule, heights, (sums, width, DOUBLES))
+        for unit in range(first, last):
+            _step(unit, sums[(unit - first) * width :], change)
+
+
+@piece
+def _pull_columns(start: int, stop: int, lattice: Any, hits: Hits, rule: Any, change: Any) -> None:
+    """Five columns at a time: along each row that has hits, and then between those rows."""
+    rows, cols, site_units = lattice
+    vectors, width, filled = len(hits.values), len(hits.values) * DOUBLES, len(hits.rows)
+    zeros = np.zeros(max(len(rows), len(cols), 5) + DOUBLES)
+    heights = aligned(TARGETS, len(zeros), np.float64)
+    along = aligned(1, 5 * width * filled, np.float64)[0]
+    sums = aligned(1, TARGETS * 5 * width, np.float64)[0]
+    for col in range(start, stop, 5):
+        count = min(5, stop - col)
+        for row in range(filled):
+            first, last = hits.bounds[row], hits.bounds[row + 1]
+            sources = zeros[: last - first], hits.acrosses[first:last], first
+            out = along[row * DOUBLES :], width * filled, DOUBLES * filled
+            _spread((zeros[:count], cols[col:]), sources, hits.values, rule, heights, out)
+        values = along[: count * width * filled].reshape(count * vectors, filled, DOUBLES)
+        for first in range(0, len(rows), TARGETS):
+            targets, out = (rows[first : first + TARGETS], zeros), (sums, count * width, DOUBLES)
+            _spread(targets, (hits.rows, zeros, 0), values, rule, heights, out)
+            for index in range(len(targets[0]) * count):
+                unit = site_units[(first + index // count) * len(cols) + col + index % count]
+                if unit >= 0:
+                    _step(unit, sums[index * width :], change)
+
+
+@piece
+def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) -> Hits:
+    places = np.zeros((3, len(totals) + DOUBLES))
+    units, bounds = np.empty(len(totals), np.int64), np.empty(len(totals) + 1, np.int64)
+    count = filled = 0
+    for unit in range(len(totals)):
         for k in range(features, totals.shape[1]):
             if totals[unit, k]:
-                hits[count] = unit
+                if not filled or places[2, filled - 1] != downs[unit]:
+                    places[2, filled], bounds[filled] = downs[unit], count
+                    filled += 1
+                places[0, count], places[1, count], units[count] = downs[unit], acrosses[unit], unit
                 count += 1
                 break
-    values = aligned(count, totals.shape[1] + -totals.shape[1] % DOUBLES, np.float64)
-    for index in range(count):
-        for k in range(totals.shape[1]):
-            values[index, k] = totals[hits[index], k]
-        values[index, totals.shape[1] :] = 0
-        hits[index] = sites[hits[index]]
-    return hits[:count], values
+    bounds[filled] = count
+    whole, rest = divmod(totals.shape[1], DOUBLES)
+    values = aligned((whole + 1) * count, DOUBLES, np.float64).reshape(whole + 1, count, DOUBLES)
+    for hit in range(count):
+        for vector in range(whole):
+            store(values, (vector, hit, 0), load(totals, (units[hit], vector * DOUBLES)))
+        for k in range(DOUBLES):
+            values[whole, hit, k] = totals[units[hit], whole * DOUBLES + k] if k < rest else 0
+    return Hits(places[0][:count], places[1][:count], values, places[2][:filled], bounds)
 
 
 @kernel
-def _step(start: int, stop: int, weight: Array, spread: Any, floor: float, out: Array) -> None:
-    totals, sites, masked = spread
-    features = weight.shape[1]
-    for unit in range(start, stop):
-        row = totals[sites[unit]]
-        mass = row[features]
-        gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
-        for k in range(features):
-            if masked:
-                mass = row[features + k]
-                gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
-            before = weight[unit, k]
-            after = out.dtype.type(before + (row[k] - mass * before) * gain)
-            out[unit, k] = after if abs(after) < np.inf else before
+def _pull(team: Team, totals: Array, lattice: Any, by_axes: bool, rule: Any, change: Any) -> None:
+    rows, cols, sites = lattice
+    downs, acrosses = np.empty(len(sites)), np.empty(len(sites))
+    site_units = np.full(len(rows) * len(cols), -1)
+    for unit, site in enumerate(sites):
+        row, col = divmod(site, len(cols))
+        downs[unit], acrosses[unit], site_units[site] = rows[row], cols[col], unit
+    hits = _gather_hits(totals, change[0].shape[1], downs, acrosses)
+    per_sum = 2.0 * totals.shape[1] + 50
+    if by_axes:
+        parts = divide(team, len(cols), per_sum * (len(hits.rows) + 8) * len(rows), 5)
+        run_parts(_pull_columns, parts, ((rows, cols, site_units), hits, rule, change))
+    else:
+        parts = divide(team, len(sites), per_sum * (len(hits.downs) + 8), 5)
+        run_parts(_pull_units, parts, ((downs, acrosses), hits, rule, change))
 
 
 def pull(
@@ -136,36 +204,10 @@ def pull(
     period: Sequence[float],
     profile: Sequence[float],
 ) -> Tensor:
-    rule = float(sigma), tuple(map(float, period)), tuple(map(float, profile))
-    before, down, across, at = map(as_array, (weight, rows, cols, sites))
-    (units, features), zero = before.shape, np.zeros(1)
-
-    def spread(targets: Array, sources: Array, bounds: Array, values: Array) -> Array:
-        out = np.empty((len(bounds) - 1, targets.shape[1], values.shape[1]))
-        items = len(out) * -(-targets.shape[1] // TARGETS)
-        work = 2 * targets.shape[1] * (values.size + 50 * len(values)) / items
-        run_parts(_spread, items, work, (targets, sources, bounds), values, rule, out)
-        return out
-
-    hits, values = _gather_hits(as_array(totals), features, at)
-    width = values.shape[1]
-    if separable(profile) and len(down) > 1:
-        # Along each row of the lattice, then between the rows that hold anything.
-        bounds = np.searchsorted(hits, np.arange(len(down) + 1) * len(across))
-        filled = np.flatnonzero(bounds[1:] > bounds[:-1])
-        targets = _positions(zero, across, np.arange(len(across)), 0)
-        sources = _positions(zero, across, hits % len(across), DOUBLES)
-        values = spread(targets, sources, np.append(bounds[filled], len(hits)), values)
-        targets = _positions(down, zero, np.arange(len(down)), 0)
-        sources = _positions(down, zero, filled, DOUBLES)
-        values = values.reshape(len(filled), len(across) * width)
-    else:
-        targets, sources = _positions(down, across, at, 0), _positions(down, across, hits, DOUBLES)
-        at = np.arange(units)
-    values = spread(targets, sources, np.array([0, len(values)]), values).reshape(-1, width)
-
-    after = np.empty_like(before)
-    floor = 1 / float(lr) if float(lr) else np.inf
-    masked = totals.shape[1] > features + 1
-    run_parts(_step, units, 30 * features, before, (values, at, masked), floor, after)
+    before, sums, *lattice = map(as_array, (weight, totals, rows, cols, sites))
+    after, rate = np.empty_like(before), float(lr)
+    change = before, 1 / rate if rate else np.inf, sums.shape[1] > before.shape[1] + 1, after
+    rule = float(sigma), tuple(period), tuple(profile)
+    by_axes = separable(profile) and len(lattice[0]) > 1
+    _pull(current_team(), sums, tuple(lattice), by_axes, rule, change)
     return torch.from_numpy(after)

@@ -8,10 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece, run_parts
+from som_torch.kernels.cpu.codebook import TINY, fold, fold_in_any_order
+from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
 from som_torch.kernels.cpu.neighborhood import influence
-from som_torch.kernels.cpu.search import fold
-from som_torch.kernels.cpu.simd import BYTES, aligned, full, load, lowest, sqrt, store, where
+from som_torch.kernels.cpu.simd import (
+    BYTES,
+    WIDE,
+    aligned,
+    bits,
+    full,
+    load,
+    load_wide,
+    lowest,
+    single,
+    sqrt,
+    store,
+    where,
+)
+from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
+from som_torch.kernels.cpu.tiles import roundoff
 
 # What a block of units holds after its weights. A lane without a unit has a penalty of inf.
 ROW, COL, INDEX, PENALTY = range(4)
@@ -39,23 +54,46 @@ def _block_distances(blocks: Array, block: int, sample: Array, p: float, angular
 
 
 @piece
-def _winner(blocks: Array, sample: Array, p: float, angular: bool) -> tuple[int, float]:
-    extras = len(sample)
-    best, winner = full(blocks, np.inf), full(blocks, 0)
-    for block in range(len(blocks)):
-        size = _block_distances(blocks, block, sample, p, angular)
-        size = size + load(blocks, (block, extras + PENALTY, 0))
-        winner = where(size < best, load(blocks, (block, extras + INDEX, 0)), winner)
+def _screen(copies: Array, sample: Array, p: float, sizes: Array) -> float:
+    """Fill `sizes` from the float32 `copies`. Returns the largest one that a winner can have."""
+    best, length = full(load_wide(sizes, (0,)), np.inf), 0.0
+    for group in range(len(copies)):
+        size = load_wide(copies, (group, len(sample), 0))
+        for k in range(len(sample)):
+            if sample[k] == sample[k]:
+                size = fold(p, size, load_wide(copies, (group, k, 0)) - sample[k])
+        store(sizes, (group * WIDE,), size)
         best = min(size, best)
+    for k in range(len(sample)):
+        length = fold_in_any_order(p, length, sample[k] if sample[k] == sample[k] else 0.0)
+    least = np.float64(lowest(best)) + TINY
+    if p == 2:
+        least, length = math.sqrt(least), math.sqrt(length)
+    # Rounding the sample and a unit near it moves their distance by a share of its length.
+    limit = least * (1 + 2 * roundoff(len(sample))) + length * roundoff(0)
+    return limit * limit if p == 2 else limit
+
+
+@piece
+def _winner(blocks: Array, screen: Any, sample: Array, p: float, angular: bool) -> Any:
+    (copies, sizes), extras, lanes = screen, len(sample), blocks.shape[2]
+    limit = _screen(copies, sample, p, sizes) if len(copies) else np.inf
+    best, winner = full(blocks, np.inf), full(blocks, 0)
+    for first in range(0, len(blocks), WIDE // lanes):
+        near = ~bits(limit < load_wide(sizes, (first * lanes,))) if limit < np.inf else -1
+        for block in range(first, min(first + WIDE // lanes, len(blocks)) if near else 0):
+            if np.uint64(near >> (block - first) * lanes) << np.uint64(WIDE - lanes):
+                size = _block_distances(blocks, block, sample, p, angular)
+                size = size + load(blocks, (block, extras + PENALTY, 0))
+                winner = where(size < best, load(blocks, (block, extras + INDEX, 0)), winner)
+                best = min(size, best)
     least = lowest(best)
     return int(lowest(where(best == least, winner, np.inf))), least
 
 
 @piece
-def _move(
-    blocks: Array, sample: Array, at: Array, lr: float, sigma: float, period: Any, profile: Any
-) -> None:
-    extras = len(sample)
+def _move(blocks: Array, copies: Array, sample: Array, at: Array, lr: float, reach: Any) -> None:
+    extras, (sigma, period, profile) = len(sample), reach
     for block in range(len(blocks)):
         down = load(blocks, (block, extras + ROW, 0)) - at[0]
         across = load(blocks, (block, extras + COL, 0)) - at[1]
@@ -63,14 +101,18 @@ def _move(
         if not reached:
             continue
         gain = min(height * lr, 1)
+        group, lane = divmod(block * blocks.shape[2], WIDE)
         for k in range(len(sample)):
             if sample[k] == sample[k]:
                 values = load(blocks, (block, k, 0))
-                store(blocks, (block, k, 0), (sample[k] - values) * gain + values)
+                values = (sample[k] - values) * gain + values
+                store(blocks, (block, k, 0), values)
+                if len(copies):
+                    store(copies, (group, k, lane), single(values))
 
 
-@kernel
-def _scan(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
+@piece
+def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
     weight, samples, lr, sigma, positions = inputs
     period, profile, p, angular = rule
     moved, winners, distances = out
@@ -86,23 +128,40 @@ def _scan(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
         blocks[block, features + COL, lane] = positions[min(unit, units - 1), 1]
         blocks[block, features + INDEX, lane] = unit
         blocks[block, features + PENALTY, lane] = 0 if unit < units else np.inf
+    # Float32 copies of a float64 map rule out most blocks. Their last line is the penalty.
+    groups = -(-units // WIDE) if weight.itemsize == 8 and count > 2 and not angular else 0
+    copies = aligned(groups * (features + 1), WIDE, np.float32).reshape(groups, features + 1, WIDE)
+    for unit in range(groups * WIDE):
+        for k in range(features + 1):
+            copies[unit // WIDE, k, unit % WIDE] = 0 if unit < units or k < features else np.inf
+    screen = copies, aligned(groups, WIDE, np.float32).reshape(groups * WIDE)
 
     for index in range(start, stop):
         for unit in range(units):
             block, lane = divmod(unit, lanes)
             for k in range(features):
                 blocks[block, k, lane] = weight[index, unit, k]
+                if groups:
+                    copies[unit // WIDE, k, unit % WIDE] = weight[index, unit, k]
         for step in range(samples.shape[1]):
             sample = samples[index, step]
-            winner, size = _winner(blocks, sample, p, angular)
+            winner, size = _winner(blocks, screen, sample, p, angular)
             winners[index, step] = winner
             distances[index, step] = math.sqrt(size) if p == 2 else size
             if lr[step]:
-                _move(blocks, sample, positions[winner], lr[step], sigma[step], period, profile)
+                reach = sigma[step], period, profile
+                _move(blocks, copies, sample, positions[winner], lr[step], reach)
         for unit in range(units):
             block, lane = divmod(unit, lanes)
             for k in range(features):
                 moved[index, unit, k] = blocks[block, k, lane]
+
+
+@kernel
+def _scan(team: Team, inputs: Any, rule: Any, out: Any) -> None:
+    (maps, units, features), steps = inputs[0].shape, inputs[1].shape[1]
+    parts = divide(team, maps, steps * (4000 + 4.0 * units * features), 1)
+    run_parts(_scan_maps, parts, (inputs, rule, out))
 
 
 def scan(
@@ -122,6 +181,5 @@ def scan(
     inputs = tuple(map(as_array, (weight, samples, lr, sigma, positions)))
     rule = tuple(map(float, period)), tuple(map(float, profile)), float(p), angular
     out = tuple(map(as_array, (moved, winners, distances)))
-    work = steps[1] * (4000 + 4 * weight.shape[1] * weight.shape[2])
-    run_parts(_scan, len(weight), work, inputs, rule, out)
+    _scan(current_team(), inputs, rule, out)
     return moved, winners, distances

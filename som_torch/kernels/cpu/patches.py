@@ -12,15 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece, run_parts
-from som_torch.kernels.cpu.search import (
-    Codebook,
-    fold,
-    prepare,
-    rank_by_products,
-    search_scratch,
-    settle,
-)
+from som_torch.kernels.cpu.codebook import FINE, Codebook, first_precision, fold, prepare
+from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import (
     LANES,
     aligned,
@@ -36,6 +29,8 @@ from som_torch.kernels.cpu.simd import (
     total,
     where,
 )
+from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
+from som_torch.kernels.cpu.tiles import gives_up, new_scratch, search_tile
 
 SOFT, TRIANGLE, THRESHOLD = range(3)
 
@@ -88,9 +83,14 @@ def _lay_out(
 
 
 @piece
+def _positions(patches: Patches) -> int:
+    return patches.row_cells.shape[1] * patches.width
+
+
+@piece
 def _scratch(patches: Patches) -> Any:
     pixels = np.zeros(patches.pixels.shape[1] + LANES, np.float32)
-    cells = np.empty(patches.row_cells.shape[1] * patches.width + LANES, np.int64)
+    cells = np.empty(_positions(patches) + LANES, np.int64)
     tile = aligned(len(patches.offsets), LANES, np.float32)
     projected = aligned(len(patches.projection), LANES, np.float32)
     return pixels, cells, tile, projected
@@ -143,21 +143,33 @@ def _fill_tile(patches: Patches, pixels: Array, first: int, tile: Array, project
     return projected if len(projected) else tile
 
 
-@kernel
-def _count(start: int, stop: int, patches: Patches, book: Codebook, counts: Array) -> None:
+@piece
+def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: Any) -> None:
+    counts, failed = out
     pixels, cells, tile, projected = _scratch(patches)
-    scaled = aligned(len(book.center), LANES, np.float32)
-    scratch = search_scratch(book)
+    scratch, saved = new_scratch(book), 0
     for image in range(start, stop):
         counts[image] = 0
         for first in range(0, _open_image(patches, image, pixels, cells), LANES):
+            if gives_up(book, saved, failed):
+                return
             features = _fill_tile(patches, pixels, first, tile, projected)
-            for k in range(len(scaled)):
-                store(scaled, (k, 0), (load(features, (k, 0)) - book.center[k]) * book.scale)
-            winners = settle(rank_by_products(scaled, book, scratch), features.T, book, scratch)
+            for k in range(len(features)):
+                store(scratch.tile, (k, 0), load(features, (k, 0)) * book.scale - book.shift[k])
+            saved += search_tile(features.T, book, scratch)
             for lane in range(LANES):
                 if cells[first + lane] >= 0:
-                    counts[image, cells[first + lane], int(winners[lane])] += 1
+                    counts[image, cells[first + lane], int(scratch.winners[lane])] += 1
+
+
+@kernel
+def _count(team: Team, patches: Patches, weight: Array, counts: Array) -> None:
+    parts = divide(team, len(counts), _positions(patches) * weight.size, 1)
+    for precision in (first_precision(LANES, weight, 2.0, False), FINE):
+        book, failed = prepare(team, weight, 2.0, False, precision), np.zeros(1, np.bool_)
+        run_parts(_count_images, parts, (patches, book, (counts, failed)))
+        if not failed[0]:
+            return
 
 
 @piece
@@ -201,8 +213,10 @@ def _pool_soft(squares: Array, temperature: float, pooled: Array, maximum: bool)
         _pool(pooled, (0, unit), load(squares, (unit,)) * gain, maximum)
 
 
-@kernel
-def _encode(start: int, stop: int, patches: Patches, book: Any, rule: Any, out: Array) -> None:
+@piece
+def _encode_images(
+    start: int, stop: int, patches: Patches, book: Any, rule: Any, out: Array
+) -> None:
     blocks, unit_squares, units = book
     encoding, parameter, maximum = rule
     pixels, cells, tile, projected = _scratch(patches)
@@ -254,14 +268,18 @@ def _encode(start: int, stop: int, patches: Patches, book: Any, rule: Any, out: 
                 out[image, cell] = np.nan
 
 
+@kernel
+def _encode(team: Team, patches: Patches, book: Any, rule: Any, out: Array) -> None:
+    parts = divide(team, len(out), _positions(patches) * book[0].size, 1)
+    run_parts(_encode_images, parts, (patches, book, rule, out))
+
+
 def patch_counts(
     images: Tensor, row_cells: Tensor, col_cells: Tensor, side: int, weight: Tensor, *window: Any
 ) -> Tensor:
     patches = _lay_out(images, (row_cells, col_cells, side), *window)
     counts = images.new_empty((len(images), side * side, len(weight) + 1))
-    book = prepare(as_array(weight), 2.0, False)
-    work = row_cells.shape[1] * patches.width * weight.numel()
-    run_parts(_count, len(images), work, patches, book, as_array(counts))
+    _count(current_team(), patches, as_array(weight), as_array(counts))
     return counts
 
 
@@ -276,7 +294,5 @@ def patch_codes(
     book = as_array(blocks), as_array(squares), units
     code = {"soft": SOFT, "triangle": TRIANGLE, "threshold": THRESHOLD}[encoding]
     pooled = images.new_empty((len(images), side * side, 1 + (code == THRESHOLD), units + spare))
-    work = row_cells.shape[1] * patches.width * weight.numel()
-    rule = code, float(parameter), maximum
-    run_parts(_encode, len(images), work, patches, book, rule, as_array(pooled))
+    _encode(current_team(), patches, book, (code, float(parameter), maximum), as_array(pooled))
     return pooled[..., :units].flatten(2)

@@ -6,21 +6,19 @@ comparisons, `abs`, `min` and `max` work lane by lane, and a scalar operand fill
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.cpython.unsafe import numbers
 from numba.extending import models, overload, register_model
 
-from som_torch.kernels.cpu.launch import Array, piece
+from som_torch.kernels.cpu.launch import Array, intrinsic, piece
 
-# numba's stubs keep the typing context as a parameter, which callers do not pass.
-intrinsic: Any = extending.intrinsic
 trailing_zeros: Any = numbers.trailing_zeros
 
 FEATURES: str = cpu_target.target_context.codegen().magic_tuple()[2]
@@ -29,6 +27,8 @@ FEATURES: str = cpu_target.target_context.codegen().magic_tuple()[2]
 BYTES = 256 if "+avx512f" in FEATURES else 64
 LANES = BYTES // 4
 """Lanes of a float32 vector; a float64 one has half as many."""
+WIDE = 64
+"""Lanes that keep any of them busy in a loop with a single float32 accumulator."""
 
 
 class Vector(types.Type):
@@ -51,8 +51,13 @@ def _fill(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> 
     empty = ir.Constant(context.get_value_type(vector), None)
     value = context.cast(builder, value, kind, vector.dtype)
     first = builder.insert_element(empty, value, cgutils.int32_t(0))
-    zeros = ir.Constant(ir.VectorType(cgutils.int32_t, vector.lanes), None)
-    return builder.shuffle_vector(first, empty, zeros)
+    return _shuffle(builder, first, empty, [0] * vector.lanes)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:
+    order = list(order)
+    mask = ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order)
+    return builder.shuffle_vector(first, second, mask)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
@@ -75,19 +80,27 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(function, arguments, fastmath=("reassoc", "nnan", "nsz"))
 
 
-@intrinsic
-def load(_: Any, array: Any, index: Any) -> Any:
-    """The vector that starts at ``array[index]``, unchecked. uint16 is read as float16."""
-    half = array.dtype == types.uint16
-    vector = Vector(types.float32 if half else array.dtype)
+def _loader(lanes: int) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, index: Any) -> Any:
+        half = array.dtype == types.uint16
+        vector = Vector(types.float32 if half else array.dtype, lanes)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        wanted = context.get_value_type(vector)
-        stored = ir.VectorType(ir.HalfType(), vector.lanes) if half else wanted
-        value = builder.load(_address(context, builder, signature, arguments, stored), align=1)
-        return builder.fpext(value, wanted) if half else value
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            wanted = context.get_value_type(vector)
+            stored = ir.VectorType(ir.HalfType(), vector.lanes) if half else wanted
+            value = builder.load(_address(context, builder, signature, arguments, stored), align=1)
+            return builder.fpext(value, wanted) if half else value
 
-    return vector(array, index), emit
+        return vector(array, index), emit
+
+    return load
+
+
+load = _loader(0)
+"""The vector that starts at ``array[index]``, unchecked. uint16 is read as float16."""
+load_wide = _loader(WIDE)
+"""Likewise, with `WIDE` lanes."""
 
 
 @intrinsic
@@ -97,13 +110,104 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(arguments[2], address, align=1)
         return context.get_dummy_value()
 
-    return (types.none(array, index, value), emit) if value == Vector(array.dtype) else None
+    return (types.none(array, index, value), emit) if value.dtype == array.dtype else None
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to read ``array[index]`` into the second-level cache. Any index is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments, cgutils.int8_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return types.none(array, index), emit
+
+
+@intrinsic
+def four_columns(_: Any, array: Any, index: Any) -> Any:
+    """``array[row : row + LANES, col : col + 4].T``, unchecked, as four vectors."""
+    vector = Vector(array.dtype, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        four = context.get_value_type(Vector(array.dtype, 4))
+        row, col = cgutils.unpack_tuple(builder, arguments[1])
+
+        def joined(lanes: range) -> Any:
+            if len(lanes) > 1:
+                halves = joined(lanes[: len(lanes) // 2]), joined(lanes[len(lanes) // 2 :])
+                return _shuffle(builder, *halves, range(4 * len(lanes)))
+            at = context.make_tuple(builder, index, (builder.add(row, row.type(lanes[0])), col))
+            address = _address(context, builder, signature, (arguments[0], at), four)
+            return builder.load(address, align=1)
+
+        def mixed(first: Any, second: Any, *picks: int) -> Any:
+            order = [at + pick % 4 + pick // 4 * LANES for at in fours for pick in picks]
+            return _shuffle(builder, first, second, order)
+
+        # Shuffles within each four lanes are the cheap ones on every processor.
+        fours = range(0, LANES, 4)
+        a, b, c, d = (joined(range(first, LANES, 4)) for first in range(4))
+        pairs = [(mixed(a, b, *p), mixed(c, d, *p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        columns = [mixed(*pair, *p) for pair in pairs for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        return context.make_tuple(builder, signature.return_type, columns)
+
+    return types.UniTuple(vector, 4)(array, index), emit
+
+
+@intrinsic
+def single(_: Any, value: Any) -> Any:
+    """The vector in float32."""
+    vector = Vector(types.float32, value.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        convert = builder.sitofp if value.dtype == types.int32 else builder.fptrunc
+        return convert(arguments[0], context.get_value_type(vector))
+
+    return vector(value), emit
+
+
+@intrinsic
+def paired(_: Any, first: Any, second: Any) -> Any:
+    """Two float32 vectors rounded to int16, as one int32 vector with a pair in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
+        offset = _fill(context, builder, ir.FloatType()(3 << 22), types.float32, first)
+        sums = [builder.fadd(value, offset, flags=["contract"]) for value in arguments]
+        wide = context.get_value_type(signature.return_type)
+        low, high = (builder.bitcast(value, wide) for value in sums)
+        low = builder.and_(low, wide([0xFFFF] * LANES))
+        return builder.or_(low, builder.shl(high, wide([16] * LANES)))
+
+    return Vector(types.int32)(first, second), emit
+
+
+@intrinsic
+def multiply_add(_: Any, values: Any, factor: Any, so_far: Any) -> Any:
+    """``values * factor + so_far``. An int32 holds an int16 pair, and both products are added."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands = arguments[0], _fill(context, builder, arguments[1], factor, values)
+        if values.dtype != types.int32:
+            product = builder.fmul(*operands, flags=["contract"])
+            return builder.fadd(product, arguments[2], flags=["contract"])
+        narrow, wide = (ir.VectorType(ir.IntType(size), 2 * LANES) for size in (16, 32))
+        products = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in operands))
+        halves = (_shuffle(builder, products, products, range(i, 2 * LANES, 2)) for i in (0, 1))
+        return builder.add(builder.add(*halves), arguments[2])
+
+    return values(values, factor, so_far), emit
 
 
 @intrinsic
 def full(_: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the type that `load` gives for the array or vector `like`."""
-    vector = Vector(types.float32 if like.dtype == types.uint16 else like.dtype)
+    dtype = types.float32 if like.dtype == types.uint16 else like.dtype
+    vector = like if isinstance(like, Vector) else Vector(dtype)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _fill(context, builder, arguments[1], value, vector)
@@ -223,11 +327,11 @@ def five_products(matrix: Array, column: int, factors: Array, rows: Any) -> Any:
     s0 = s1 = s2 = s3 = s4 = full(matrix, 0)
     for k in range(len(matrix)):
         values = load(matrix, (k, column))
-        s0 = values * factors[r0, k] + s0
-        s1 = values * factors[r1, k] + s1
-        s2 = values * factors[r2, k] + s2
-        s3 = values * factors[r3, k] + s3
-        s4 = values * factors[r4, k] + s4
+        s0 = multiply_add(values, factors[r0, k], s0)
+        s1 = multiply_add(values, factors[r1, k], s1)
+        s2 = multiply_add(values, factors[r2, k], s2)
+        s3 = multiply_add(values, factors[r3, k], s3)
+        s4 = multiply_add(values, factors[r4, k], s4)
     return s0, s1, s2, s3, s4
 
 

@@ -193,14 +193,16 @@ def _nearest(
     D: tl.constexpr,
     P: tl.constexpr,
     MASKED: tl.constexpr,
+    MEASURED: tl.constexpr,
 ) -> None:
     book = weight, center, scale, scaled, sizes, radius, units
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     winner = search(x + row * D, row < count, book, D, P, MASKED)
-    size = _measure(x + row * D, winner >= 0, winner, book, D, P)
-    distance = (tl.sqrt(size) if P == 2 else size) / tl.load(scale)
     tl.store(winners + row, winner, row < count)
-    tl.store(distances + row, tl.where(winner >= 0, distance, float("nan")), row < count)
+    if MEASURED:
+        size = _measure(x + row * D, winner >= 0, winner, book, D, P)
+        distance = (tl.sqrt(size) if P == 2 else size) / tl.load(scale)
+        tl.store(distances + row, tl.where(winner >= 0, distance, float("nan")), row < count)
 
 
 def codebook(weight: Tensor, p: float) -> tuple[Any, ...]:
@@ -214,10 +216,18 @@ def codebook(weight: Tensor, p: float) -> tuple[Any, ...]:
     return weight, center, scale, scaled, sizes, sizes.amax(), len(weight)
 
 
-def nearest(x: Tensor, weight: Tensor, p: float, masked: bool) -> tuple[Tensor, Tensor]:
+def nearest(
+    x: Tensor, weight: Tensor, p: float, masked: bool, measured: bool
+) -> tuple[Tensor, Tensor]:
     count, features = x.shape
-    winners, distances = x.new_empty(count, dtype=torch.int64), x.new_empty(count)
+    winners, distances = x.new_empty(count, dtype=torch.int64), x.new_empty(count * measured)
     arguments = x.contiguous(), winners, distances, count, *codebook(weight, p)
-    constants = {"D": features, "P": norm_code(p), "MASKED": masked, **OPTIONS}
+    constants = {
+        "D": features,
+        "P": norm_code(p),
+        "MASKED": masked,
+        "MEASURED": measured,
+        **OPTIONS,
+    }
     launch(_nearest, triton.cdiv(count, ROWS.value), *arguments, **constants)
     return winners, distances

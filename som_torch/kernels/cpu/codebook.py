@@ -1,0 +1,129 @@
+"""A map's weights, prepared for the search at one of three precisions."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from som_torch.kernels.cpu.launch import Array, piece
+from som_torch.kernels.cpu.simd import FEATURES
+from som_torch.kernels.cpu.threads import Team, divide, run_parts
+
+COARSE, FINE, EXACT = range(3)
+"""Scores from int16 products, scores in float32, or no scores but a look at every unit."""
+
+STEPS = 32_000
+"""The length of a vector in int16, at which no value and no product of two overflows."""
+
+TINY = 1e-30
+"""Added to squares, it covers whatever underflows in float32."""
+
+# x86 multiplies int16 pairs at up to twice its float32 rate. Other processors gain nothing.
+_HAS_PAIRS = "+avx2" in FEATURES
+
+
+class Codebook(NamedTuple):
+    weight: Array
+    p: float
+    masked: bool
+    precision: int
+    scale: Any
+    shift: Array
+    """``row * scale - shift`` is centered on the map, and of a size near 1."""
+    scaled: Array
+    """The units in that form and in float32, if `precision` is `FINE`."""
+    pairs: Array
+    """If it is `COARSE`, the same in int16, with the longest unit at `STEPS`."""
+    half_squares: Array
+    """Filled up with inf to a multiple of five units."""
+    radius: float
+    """The largest `fold` of a scaled unit."""
+
+
+@piece
+def fold(p: float, so_far: Any, gap: Any) -> Any:
+    """Add one coordinate to a p-norm (squared for p = 2), for scalars and vectors alike."""
+    if p == 2:
+        return gap * gap + so_far
+    if p == 1:
+        return abs(gap) + so_far
+    return max(so_far, abs(gap))
+
+
+# For scalar loops, which run on vectors only if their sums may be reordered.
+fold_in_any_order = piece(fold.py_func, fastmath={"reassoc", "contract"})
+
+
+@piece
+def first_precision(rows: int, weight: Array, p: float, masked: bool) -> int:
+    """The precision that is fastest on ordinary data."""
+    if rows <= 3:
+        return EXACT
+    units, features = weight.shape
+    pays = units >= 32 and 12 <= features <= 1 << 16
+    return COARSE if _HAS_PAIRS and pays and p == 2 and not masked else FINE
+
+
+@piece
+def _frame(weight: Array) -> tuple[Any, Array]:
+    """The scale and the shift. Any would be right, so a few scattered units decide them."""
+    units, features = weight.shape
+    picks = min(units, 16)
+    shift = np.zeros(features, weight.dtype)
+    for pick in range(picks):
+        unit = int(pick * 0.618 % 1 * units)
+        for k in range(features):
+            shift[k] += weight[unit, k] * weight.dtype.type(1 / picks)
+    peak = 0.0
+    for unit in (0, units // 2, units - 1):
+        for k in range(features):
+            peak = max(peak, abs(np.float64(weight[unit, k]) - shift[k]))
+    most = 120 if weight.itemsize == 4 else 1000
+    scale = weight.dtype.type(math.ldexp(1.0, max(-most, min(most, -math.frexp(peak)[1]))))
+    for k in range(features):
+        shift[k] *= scale
+    return scale, shift
+
+
+@piece
+def _scale_units(start: int, stop: int, weight: Array, frame: Any, p: float, out: Any) -> None:
+    (scale, shift), (scaled, sizes) = frame, out
+    for unit in range(start, stop):
+        size = np.float32(0)
+        for k in range(len(shift)):
+            value = np.float32(weight[unit, k] * scale - shift[k])
+            # Without room for all units, only the sizes are wanted.
+            if len(scaled):
+                scaled[unit, k] = value
+            size = fold_in_any_order(p, size, value)
+        sizes[unit] = size
+
+
+@piece
+def _round_units(start: int, stop: int, weight: Array, frame: Any, gain: Any, out: Array) -> None:
+    scale, shift = frame
+    for unit in range(start, stop):
+        out[unit, -1] = 0
+        for k in range(len(shift)):
+            out[unit, k] = np.int32(np.rint(np.float32(weight[unit, k] * scale - shift[k]) * gain))
+
+
+@piece
+def prepare(team: Team, weight: Array, p: float, masked: bool, precision: int) -> Codebook:
+    units, features = weight.shape
+    frame = scale, shift = _frame(weight)
+    parts = divide(team, 0 if precision == EXACT else units, 8.0 * features, 1)
+    scaled = np.empty((units if precision == FINE else 0, features), np.float32)
+    sizes = np.zeros(units + -units % 5, np.float32)
+    run_parts(_scale_units, parts, (weight, frame, p, (scaled, sizes)))
+    radius = TINY
+    for unit in range(len(sizes)):
+        radius = max(radius, sizes[unit] + TINY if sizes[unit] < np.inf else np.inf)
+        sizes[unit] = sizes[unit] / 2 if unit < units else np.inf
+
+    rounded = np.empty((units if precision == COARSE else 0, features + features % 2), np.int16)
+    if precision == COARSE:
+        gain = np.float32(STEPS / math.sqrt(radius))
+        run_parts(_round_units, parts, (weight, frame, gain, rounded))
+    pairs = rounded.view(np.int32)
+    return Codebook(weight, p, masked, precision, scale, shift, scaled, pairs, sizes, radius)
