@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,15 +24,20 @@ def race(
 ) -> dict[str, tuple[float, Any]]:
     """Each one's best time and last result. They take turns, so that noise hits all alike.
 
-    One that is within a factor of 3 of the best peer or better runs at least twice, which leaves
-    compilation out, and goes on until it has used `budget` seconds.
+    Each goes on for `budget` seconds. Ours, and a peer within a factor of 3 of the best one, get
+    a first run that does not count toward that, because it may compile.
     """
-    best, spent, results = dict.fromkeys(contestants, math.inf), dict.fromkeys(contestants, 0.0), {}
-    for lap in range(200):
+    results, best = {}, {}
+    for name, work in contestants.items():
+        best[name], results[name] = once(work)
+    fastest_peer = min((best[name] for name in best if name != "som_torch"), default=0)
+    spent = {
+        name: 0.0 if name == "som_torch" or best[name] < 3 * fastest_peer else best[name]
+        for name in best
+    }
+    for _ in range(200):
         for name, work in contestants.items():
-            fastest_peer = min((best[other] for other in best if other != "som_torch"), default=0)
-            in_the_race = name == "som_torch" or best[name] < 3 * fastest_peer
-            if lap == 0 or spent[name] < budget or (lap == 1 and in_the_race):
+            if spent[name] < budget:
                 seconds, results[name] = once(work)
                 best[name] = min(best[name], seconds)
                 spent[name] += seconds

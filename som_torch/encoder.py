@@ -181,5 +181,5 @@ class PatchEncoder(nn.Module):
             totals = more if totals is None or more is None else totals + more
             results.append(self.pool(responses, own))
         if totals is not None:
-            self.som._absorb(totals, *self.som.schedule.at(self.som.steps))
+            self.som._absorb(totals)
         return torch.cat(results)

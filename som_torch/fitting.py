@@ -93,7 +93,7 @@ def plan(
 
 @dataclass
 class Fit:
-    """One call of `fit`. Each rule yields an `Epoch` for every pass and changes no module."""
+    """One call of `fit`. Each rule yields an `Epoch` for every pass, and may change `weight`."""
 
     source: Source
     grid: Grid
@@ -109,11 +109,14 @@ class Fit:
 
     def batch(self, weight: Tensor) -> Iterator[Epoch]:
         sigmas = self.schedule.at(torch.arange(self.steps, device=weight.device))[1]
-        lr = sigmas.new_full((), math.inf)
         size = functional.search_rows(weight)
-        for sigma in sigmas:
+        # Rows that make one block are converted, and copied to the device, only once.
+        fits = self.source.stream is None and self.source.count <= size
+        kept = list(self.source.blocks(size, False, None)) if fits else None
+        for rates in torch.stack([torch.full_like(sigmas, math.inf), sigmas], 1):
             error = Error()
-            weight = self._step(weight, self.source.blocks(size, False, None), lr, sigma, error)
+            blocks = iter(kept) if kept else self.source.blocks(size, False, None)
+            self._step(weight, blocks, rates, error)
             yield weight, error
 
     def minibatch(self, weight: Tensor) -> Iterator[Epoch]:
@@ -122,10 +125,10 @@ class Fit:
             error = Error()
             for start in range(first, min(first + self.per_epoch, self.steps), 1024):
                 stop = min(start + 1024, first + self.per_epoch, self.steps)
-                rates = self.schedule.at(torch.arange(start, stop, device=weight.device))
-                for lr, sigma in zip(*rates, strict=True):
+                steps = torch.arange(start, stop, device=weight.device)
+                for rates in torch.stack(self.schedule.at(steps), 1):
                     # A process whose shard has run out still takes part, with nothing.
-                    weight = self._step(weight, itertools.islice(blocks, 1), lr, sigma, error)
+                    self._step(weight, itertools.islice(blocks, 1), rates, error)
             yield weight, error
 
     def online(self, weight: Tensor) -> Iterator[Epoch]:
@@ -150,14 +153,12 @@ class Fit:
                 raise ValueError("the data gave no rows when it was read again")
             yield maps[0], error
 
-    def _step(
-        self, weight: Tensor, blocks: Iterator[Block], lr: Tensor, sigma: Tensor, error: Error
-    ) -> Tensor:
+    def _step(self, weight: Tensor, blocks: Iterator[Block], rates: Tensor, error: Error) -> None:
         totals = self._totals(weight, next(blocks, None) or Block(weight[:0], None), error)
         for block in blocks:
             totals += self._totals(weight, block, error)
         totals = all_sum(totals, self.group)
-        return functional.pull(weight, totals, lr, sigma, self.grid, self.profile)
+        functional.pull(weight, totals, rates, self.grid, self.profile)
 
     def _totals(self, weight: Tensor, block: Block, error: Error) -> Tensor:
         (rows, weights), masked = block, self.distance.masked

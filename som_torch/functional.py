@@ -130,12 +130,13 @@ def _cpu_lattice(grid: Grid) -> Lattice:
     return grid.lattice(torch.device("cpu"))
 
 
-def pull(
-    weight: Tensor, totals: Tensor, lr: Tensor, sigma: Tensor, grid: Grid, profile: Profile
-) -> Tensor:
-    """The weights after one mini-batch step; with an infinite `lr`, one step of the batch map."""
+def pull(weight: Tensor, totals: Tensor, rates: Tensor, grid: Grid, profile: Profile) -> Tensor:
+    """One mini-batch step in place, at `rates` of lr and sigma; an infinite lr is the batch map.
+
+    Returns 1 if the totals counted any row, and else 0.
+    """
     lattice = _cpu_lattice(grid) if kernels.is_plain(weight) else grid.lattice(weight.device)
-    return kernels.pull(weight, totals, lr, sigma, *lattice, grid.period, list(profile))
+    return kernels.pull(weight, totals, rates, *lattice, grid.period, list(profile))
 
 
 def scan(

@@ -93,13 +93,6 @@ class Schedule:
     def at(self, step: Tensor | int) -> tuple[Tensor, Tensor]:
         """``(lr, sigma)`` after `step` updates, with the shape and device of `step`."""
         step = torch.as_tensor(step)
-        if is_plain(step) and not step.dim() and not step.is_floating_point():
-            # A learning layer asks at every call, and one step costs as much as a page of them.
-            page, line = divmod(int(step), _PAGE)
-            lr, sigma = _page(self, page)[line]
-            return torch.scalar_tensor(lr, dtype=torch.float64), torch.scalar_tensor(
-                sigma, dtype=torch.float64
-            )
         step = step.to(widest(step.device))
         lr = sigma = step
         for index, phase in enumerate(self.phases):
@@ -111,7 +104,15 @@ class Schedule:
         return lr, sigma
 
 
+def rates_at(schedule: Schedule, step: Tensor) -> Tensor:
+    """`Schedule.at` for one step, as one tensor that the caller must not change."""
+    if not is_plain(step):
+        return torch.stack(schedule.at(step))
+    # A learning layer asks at every call, and one step costs as much as a page of them.
+    page, line = divmod(int(step), _PAGE)
+    return _page(schedule, page)[line]
+
+
 @functools.lru_cache(maxsize=64)
-def _page(schedule: Schedule, page: int) -> list[list[float]]:
-    steps = torch.arange(page * _PAGE, (page + 1) * _PAGE, device="cpu")
-    return torch.stack(schedule.at(steps), 1).tolist()
+def _page(schedule: Schedule, page: int) -> Tensor:
+    return torch.stack(schedule.at(torch.arange(page * _PAGE, (page + 1) * _PAGE)), 1)

@@ -24,7 +24,7 @@ from som_torch.inputs import as_rows, as_sample_weight, as_tensor, column_names
 from som_torch.kernels.reference import widest
 from som_torch.neighborhood import NEIGHBORHOODS, ONLINE_ONLY
 from som_torch.precision import FullPrecision
-from som_torch.schedule import Schedule, Span
+from som_torch.schedule import Schedule, Span, rates_at
 from som_torch.source import Source
 from som_torch.starts import starting_weights
 
@@ -148,7 +148,7 @@ class SOM(FullPrecision):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         result, totals = self._respond(x)
         if totals is not None:
-            self._absorb(totals, *self.schedule.at(self.steps))
+            self._absorb(totals)
         return result
 
     def _respond(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -171,12 +171,12 @@ class SOM(FullPrecision):
             result = encodings.codes(self.output, rows, weight, metric, self._code_parameter)
         return _shaped_like(x, result), totals
 
-    def _absorb(self, totals: Tensor, lr: Tensor, sigma: Tensor) -> None:
+    def _absorb(self, totals: Tensor, rates: Tensor | None = None) -> None:
         self._check_rule("minibatch")
         totals = all_sum(totals, active_group(self.sync, self.process_group))
-        weight, profile = self.weight, NEIGHBORHOODS[self.neighborhood]
-        weight.copy_(functional.pull(weight, totals, lr, sigma, self.grid, profile))
-        self.steps.add_(totals[:, self.in_features :].any())
+        steps, profile = self.steps, NEIGHBORHOODS[self.neighborhood]
+        rates = rates_at(self.schedule, steps) if rates is None else rates
+        steps.add_(functional.pull(self.weight, totals, rates, self.grid, profile))
 
     def _check_rule(self, rule: str) -> None:
         check_option("rule", rule, fitting.RULES)
@@ -246,7 +246,7 @@ class SOM(FullPrecision):
         ``w += (H @ S - (H @ n) * w) / max(H @ n, 1 / lr)``. For one row that is Kohonen's rule,
         with ``lr=math.inf`` it is the batch map, and it never overshoots.
         """
-        rates = self.schedule.at(self.steps)
+        rates = rates_at(self.schedule, self.steps).clone()
         if lr is not None:
             rates[0].fill_(lr if lr == math.inf else check_number("lr", lr))
         if sigma is not None:
@@ -256,7 +256,7 @@ class SOM(FullPrecision):
         weights = as_sample_weight(sample_weight, len(rows))
         weights = None if weights is None else weights.to(widest(rows.device)).to(rows.device)
         totals = functional.unit_totals(rows, winners, weights, self.units, self._metric.masked)
-        self._absorb(totals, *rates)
+        self._absorb(totals, rates)
 
     @torch.no_grad()
     def fit(

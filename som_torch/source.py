@@ -23,6 +23,12 @@ class Block(NamedTuple):
     def take(self, index: Any) -> "Block":
         return Block(self.rows[index], None if self.weights is None else self.weights[index])
 
+    def gather(self, order: Tensor) -> "Block":
+        """`take` for a tensor of row numbers, at several times its speed."""
+        order = order.to(self.rows.device)
+        weights = None if self.weights is None else self.weights[order.to(self.weights.device)]
+        return Block(self.rows.index_select(0, order), weights)
+
 
 def join(blocks: list[Block]) -> Block:
     weights = [block.weights for block in blocks if block.weights is not None]
@@ -125,9 +131,9 @@ class Source:
         for first in random_order(slices, generator).tolist():
             order = first + slices * random_order(len(range(first, count, slices)), generator)
             *whole, left = torch.cat([left, order]).split(size)
-            yield from map(self.table.take, whole)
+            yield from map(self.table.gather, whole)
         if len(left):
-            yield self.table.take(left)
+            yield self.table.gather(left)
 
     def _place(self, block: Block) -> Block:
         rows, weights = block

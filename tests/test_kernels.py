@@ -145,10 +145,10 @@ def test_pull_is_the_dense_formula(device, seed, grid, features, rows, neighborh
     totals = functional.unit_totals(
         *moved(device, torch.where(seen, x, math.nan), winners, shares), grid.units, masked
     )
-    lr, sigma = torch.tensor(rates, dtype=torch.float64)
-    found = functional.pull(
-        *moved(device, weight, totals, lr, sigma), grid, NEIGHBORHOODS[neighborhood]
-    )
+    lr, sigma = rates = torch.tensor(rates, dtype=torch.float64)
+    found = (weight.T.contiguous().T if seed % 2 else weight).to(device, copy=True)
+    learned = functional.pull(found, totals, rates.to(device), grid, NEIGHBORHOODS[neighborhood])
+    assert learned == totals[:, features:].any()
 
     positions = grid.positions(torch.device("cpu"))
     gaps = (positions[:, None] - positions[winners]).abs()
@@ -198,7 +198,10 @@ def test_cosine_winners_at_any_length_and_with_zero_vectors(device, scale):
 def operations():
     x, weight, grid = torch.rand(9, 4), torch.rand(6, 4), Grid((2, 3))
     cpu, gaussian = torch.device("cpu"), list(NEIGHBORHOODS["gaussian"])
-    rate, cells = torch.tensor(0.5, dtype=torch.float64), torch.zeros(2, 4, dtype=torch.int64)
+    rates, cells = (
+        torch.tensor([0.5, 0.5], dtype=torch.float64),
+        torch.zeros(2, 4, dtype=torch.int64),
+    )
     patches = (
         torch.rand(2, 1, 5, 5),
         cells,
@@ -219,8 +222,7 @@ def operations():
         "pull": (
             weight,
             torch.rand(6, 5).double(),
-            rate,
-            rate,
+            rates,
             *grid.lattice(cpu),
             grid.period,
             gaussian,

@@ -126,11 +126,11 @@ def unit_totals(x: Tensor, _winners: Tensor, _sample_weight: Tensor | None, unit
 
 
 @_operation(
-    "pull(Tensor weight, Tensor totals, Tensor lr, Tensor sigma, Tensor rows, Tensor cols,"
+    "pull(Tensor(a!) weight, Tensor totals, Tensor rates, Tensor rows, Tensor cols,"
     " Tensor sites, float[] period, float[] profile) -> Tensor"
 )
 def pull(weight: Tensor, *_: Any) -> Tensor:
-    return weight.new_empty(weight.shape)
+    return weight.new_empty((), dtype=torch.int64)
 
 
 @_operation(

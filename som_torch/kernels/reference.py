@@ -150,19 +150,20 @@ def separable(profile: Sequence[float]) -> bool:
 def pull(
     weight: Tensor,
     totals: Tensor,
-    lr: Tensor,
-    sigma: Tensor,
+    rates: Tensor,
     rows: Tensor,
     cols: Tensor,
     sites: Tensor,
     period: Sequence[float],
     profile: Sequence[float],
 ) -> Tensor:
-    """The mini-batch and batch rule: ``w + (H @ S - (H @ n) * w) / max(H @ n, 1 / lr)``.
+    """The mini-batch and batch rule: ``w += (H @ S - (H @ n) * w) / max(H @ n, 1 / lr)``.
 
     `totals` holds S and then n, which is one column or one for each feature. Units sit at the
     flat `sites` of the lattice ``rows x cols``. A weight that would not stay finite is kept.
+    `rates` holds lr and sigma. Returns 1 if the totals counted any row, and else 0.
     """
+    (lr, sigma), learned = rates, totals[:, weight.shape[1] :].any().long()
 
     def spread(positions: Tensor, values: Tensor, period: Sequence[float]) -> Tensor:
         parts = positions[:, None].split(block_rows(len(positions), positions))
@@ -178,7 +179,8 @@ def pull(
         totals = spread(torch.cartesian_prod(rows, cols)[sites], totals, period)
     sums, mass = totals[:, : weight.shape[1]], totals[:, weight.shape[1] :]
     moved = (weight + (sums - mass * weight) / torch.maximum(mass, 1 / lr)).to(weight.dtype)
-    return torch.where((mass > MIN_MASS) & moved.isfinite(), moved, weight).contiguous()
+    weight.copy_(torch.where((mass > MIN_MASS) & moved.isfinite(), moved, weight))
+    return learned
 
 
 def scan(

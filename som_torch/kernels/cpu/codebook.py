@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from som_torch.kernels.cpu.launch import Array, piece
-from som_torch.kernels.cpu.simd import FEATURES
+from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
+from som_torch.kernels.cpu.simd import FEATURES, SHORT, full, load_doubles, lowest, total, where
 from som_torch.kernels.cpu.threads import Team, divide, run_parts
 
 COARSE, FINE, EXACT = range(3)
@@ -22,9 +22,13 @@ TINY = 1e-30
 _HAS_PAIRS = "+avx2" in FEATURES
 
 
+Norm = float | None
+"""The p of a p-norm. None is a plain 2, and gets kernels that hold no code for the others."""
+
+
 class Codebook(NamedTuple):
     weight: Array
-    p: float
+    p: Norm
     masked: bool
     precision: int
     scale: Any
@@ -35,15 +39,15 @@ class Codebook(NamedTuple):
     pairs: Array
     """If it is `COARSE`, the same in int16, with the longest unit at `STEPS`."""
     half_squares: Array
-    """Filled up with inf to a multiple of five units."""
+    """Padded with inf to a multiple of five units. `scaled` repeats its last unit instead."""
     radius: float
     """The largest `fold` of a scaled unit."""
 
 
 @piece
-def fold(p: float, so_far: Any, gap: Any) -> Any:
+def fold(p: Norm, so_far: Any, gap: Any) -> Any:
     """Add one coordinate to a p-norm (squared for p = 2), for scalars and vectors alike."""
-    if p == 2:
+    if p is None or p == 2:
         return gap * gap + so_far
     if p == 1:
         return abs(gap) + so_far
@@ -55,16 +59,41 @@ fold_in_any_order = piece(fold.py_func, fastmath={"reassoc", "contract"})
 
 
 @piece
-def first_precision(rows: int, weight: Array, p: float, masked: bool) -> int:
+def unfolded(p: Norm, size: float) -> float:
+    """The p-norm itself, from its `fold`."""
+    return math.sqrt(size) if p is None or p == 2 else size
+
+
+@piece
+def first_precision(rows: int, weight: Array, p: Norm) -> int:
     """The precision that is fastest on ordinary data."""
     if rows <= 3:
         return EXACT
     units, features = weight.shape
     pays = units >= 32 and 12 <= features <= 1 << 16
-    return COARSE if _HAS_PAIRS and pays and p == 2 and not masked else FINE
+    return COARSE if _HAS_PAIRS and pays and p is None else FINE
 
 
 @piece
+def measure(rows: Array, row: int, weight: Array, unit: int, scale: float, p: Norm) -> float:
+    """The float64 `fold` of a row's scaled differences from a unit, less any missing ones."""
+    features = weight.shape[1]
+    whole = (features - 1) // SHORT * SHORT
+    gap = load_doubles(rows, (row, whole), features - whole)
+    gap = gap - load_doubles(weight, (unit, whole), features - whole)
+    size = _fold_present(p, full(gap, 0), gap * scale)
+    for k in range(0, whole, SHORT):
+        gap = load_doubles(rows, (row, k), SHORT) - load_doubles(weight, (unit, k), SHORT)
+        size = _fold_present(p, size, gap * scale)
+    return total(size) if p is None or p <= 2 else -lowest(0 - size)
+
+
+@piece
+def _fold_present(p: Norm, so_far: Any, gap: Any) -> Any:
+    return fold(p, so_far, gap if p is None else where(gap == gap, gap, 0))
+
+
+@allocating_piece
 def _frame(weight: Array) -> tuple[Any, Array]:
     """The scale and the shift. Any would be right, so a few scattered units decide them."""
     units, features = weight.shape
@@ -76,8 +105,7 @@ def _frame(weight: Array) -> tuple[Any, Array]:
             shift[k] += weight[unit, k] * weight.dtype.type(1 / picks)
     peak = 0.0
     for unit in (0, units // 2, units - 1):
-        for k in range(features):
-            peak = max(peak, abs(np.float64(weight[unit, k]) - shift[k]))
+        peak = max(peak, measure(weight, unit, shift.reshape(1, features), 0, 1.0, np.inf))
     most = 120 if weight.itemsize == 4 else 1000
     scale = weight.dtype.type(math.ldexp(1.0, max(-most, min(most, -math.frexp(peak)[1]))))
     for k in range(features):
@@ -86,7 +114,7 @@ def _frame(weight: Array) -> tuple[Any, Array]:
 
 
 @piece
-def _scale_units(start: int, stop: int, weight: Array, frame: Any, p: float, out: Any) -> None:
+def _scale_units(start: int, stop: int, weight: Array, frame: Any, p: Norm, out: Any) -> None:
     (scale, shift), (scaled, sizes) = frame, out
     for unit in range(start, stop):
         size = np.float32(0)
@@ -108,20 +136,25 @@ def _round_units(start: int, stop: int, weight: Array, frame: Any, gain: Any, ou
             out[unit, k] = np.int32(np.rint(np.float32(weight[unit, k] * scale - shift[k]) * gain))
 
 
-@piece
-def prepare(team: Team, weight: Array, p: float, masked: bool, precision: int) -> Codebook:
+@allocating_piece
+def prepare(team: Team, weight: Array, p: Norm, masked: bool, precision: int) -> Codebook:
     units, features = weight.shape
     frame = scale, shift = _frame(weight)
     parts = divide(team, 0 if precision == EXACT else units, 8.0 * features, 1)
-    scaled = np.empty((units if precision == FINE else 0, features), np.float32)
-    sizes = np.zeros(units + -units % 5, np.float32)
+    padded = units + -units % 5
+    scaled = np.empty((padded if precision == FINE else 0, features), np.float32)
+    sizes = np.zeros(padded, np.float32)
     run_parts(_scale_units, parts, (weight, frame, p, (scaled, sizes)))
+    for unit in range(units, len(scaled)):
+        for k in range(features):
+            scaled[unit, k] = scaled[units - 1, k]
     radius = TINY
     for unit in range(len(sizes)):
         radius = max(radius, sizes[unit] + TINY if sizes[unit] < np.inf else np.inf)
         sizes[unit] = sizes[unit] / 2 if unit < units else np.inf
 
-    rounded = np.empty((units if precision == COARSE else 0, features + features % 2), np.int16)
+    # Any int16 is a number, so the padding may stay unwritten.
+    rounded = np.empty((padded if precision == COARSE else 0, features + features % 2), np.int16)
     if precision == COARSE:
         gain = np.float32(STEPS / math.sqrt(radius))
         run_parts(_round_units, parts, (weight, frame, gain, rounded))

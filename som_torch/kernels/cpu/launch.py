@@ -1,6 +1,8 @@
 """Compiling kernels."""
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -14,10 +16,15 @@ Array = np.ndarray[Any, Any]
 intrinsic: Any = extending.intrinsic
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_SOURCES = zlib.crc32(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, and cache on disk where there is a writable place."""
+    # numba watches only the kernel's own file, and would miss a change to one of its pieces.
+    function.__qualname__ += f"_{_SOURCES:08x}"
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
@@ -25,9 +32,16 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def piece(function: Callable[..., Any], **options: Any) -> Any:
-    """A part of kernels, inlined so that vectors stay in registers."""
-    options = {"forceinline": True, "no_cpython_wrapper": True} | options
+    """A part of kernels, inlined so that vectors stay in registers.
+
+    It keeps no reference counts, which are atomic, so it can neither create nor return an array.
+    """
+    options = {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False} | options
     return numba.njit(**options, **_OPTIONS)(function)
+
+
+def allocating_piece(function: Callable[..., Any]) -> Any:
+    return piece(function, _nrt=True)
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
+from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import (
     LANES,
     aligned,
@@ -94,7 +94,7 @@ def _spread(targets: Any, sources: Any, values: Array, rule: Any, heights: Array
 @piece
 def _step(unit: int, totals: Array, change: Any) -> None:
     """Move a unit by its neighborhood's `totals`."""
-    weight, floor, masked, out = change
+    weight, floor, masked = change
     features = weight.shape[1]
     mass = totals[features]
     gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
@@ -103,11 +103,11 @@ def _step(unit: int, totals: Array, change: Any) -> None:
             mass = totals[features + k]
             gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
         before = weight[unit, k]
-        after = out.dtype.type(before + (totals[k] - mass * before) * gain)
-        out[unit, k] = after if abs(after) < np.inf else before
+        after = weight.dtype.type(before + (totals[k] - mass * before) * gain)
+        weight[unit, k] = after if abs(after) < np.inf else before
 
 
-@piece
+@allocating_piece
 def _pull_units(start: int, stop: int, units: Any, hits: Hits, rule: Any, change: Any) -> None:
     """Straight from the hits to the units at these coordinates."""
     width = len(hits.values) * DOUBLES
@@ -124,7 +124,7 @@ def _pull_units(start: int, stop: int, units: Any, hits: Hits, rule: Any, change
             _step(unit, sums[(unit - first) * width :], change)
 
 
-@piece
+@allocating_piece
 def _pull_columns(start: int, stop: int, lattice: Any, hits: Hits, rule: Any, change: Any) -> None:
     """Five columns at a time: along each row that has hits, and then between those rows."""
     rows, cols, site_units = lattice
@@ -150,7 +150,7 @@ def _pull_columns(start: int, stop: int, lattice: Any, hits: Hits, rule: Any, ch
                     _step(unit, sums[index * width :], change)
 
 
-@piece
+@allocating_piece
 def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) -> Hits:
     places = np.zeros((3, len(totals) + DOUBLES))
     units, bounds = np.empty(len(totals), np.int64), np.empty(len(totals) + 1, np.int64)
@@ -176,7 +176,7 @@ def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) ->
 
 
 @kernel
-def _pull(team: Team, totals: Array, lattice: Any, by_axes: bool, rule: Any, change: Any) -> None:
+def _pull(team: Team, totals: Array, lattice: Any, by_axes: bool, rule: Any, change: Any) -> bool:
     rows, cols, sites = lattice
     downs, acrosses = np.empty(len(sites)), np.empty(len(sites))
     site_units = np.full(len(rows) * len(cols), -1)
@@ -191,23 +191,27 @@ def _pull(team: Team, totals: Array, lattice: Any, by_axes: bool, rule: Any, cha
     else:
         parts = divide(team, len(sites), per_sum * (len(hits.downs) + 8), 5)
         run_parts(_pull_units, parts, ((downs, acrosses), hits, rule, change))
+    return len(hits.downs) > 0
 
 
 def pull(
     weight: Tensor,
     totals: Tensor,
-    lr: Tensor,
-    sigma: Tensor,
+    rates: Tensor,
     rows: Tensor,
     cols: Tensor,
     sites: Tensor,
     period: Sequence[float],
     profile: Sequence[float],
 ) -> Tensor:
-    before, sums, *lattice = map(as_array, (weight, totals, rows, cols, sites))
-    after, rate = np.empty_like(before), float(lr)
-    change = before, 1 / rate if rate else np.inf, sums.shape[1] > before.shape[1] + 1, after
-    rule = float(sigma), tuple(period), tuple(profile)
+    dense, (lr, sigma) = weight.contiguous(), rates.tolist()
+    values, sums, *lattice = map(as_array, (dense, totals, rows, cols, sites))
+    change = values, 1 / lr if lr else np.inf, sums.shape[1] > values.shape[1] + 1
+    rule = sigma, tuple(period), tuple(profile)
     by_axes = separable(profile) and len(lattice[0]) > 1
-    _pull(current_team(), sums, tuple(lattice), by_axes, rule, change)
-    return torch.from_numpy(after)
+    learned = _pull(current_team(), sums, tuple(lattice), by_axes, rule, change)
+    if dense is not weight:
+        weight.copy_(dense)
+    # Autograd must know, in case a user's graph has saved these weights.
+    torch.autograd.graph.increment_version(weight)
+    return torch.from_numpy(np.array(learned, np.int64))

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.codebook import TINY, fold, fold_in_any_order
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
+from som_torch.kernels.cpu.codebook import TINY, Norm, fold, fold_in_any_order, unfolded
+from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.neighborhood import influence
 from som_torch.kernels.cpu.simd import (
     BYTES,
+    LANES,
     WIDE,
     aligned,
     bits,
@@ -33,7 +34,7 @@ ROW, COL, INDEX, PENALTY = range(4)
 
 
 @piece
-def _block_distances(blocks: Array, block: int, sample: Array, p: float, angular: bool) -> Any:
+def _block_distances(blocks: Array, block: int, sample: Array, p: Norm, angular: bool) -> Any:
     size = full(blocks, 0)
     if not angular:
         for k in range(len(sample)):
@@ -42,40 +43,41 @@ def _block_distances(blocks: Array, block: int, sample: Array, p: float, angular
         return size
     length = 0.0
     for k in range(len(sample)):
-        size = fold(2, size, load(blocks, (block, k, 0)))
+        size = fold(None, size, load(blocks, (block, k, 0)))
         length += np.float64(sample[k]) * sample[k]
     shrink_units = where(size == 0, 0, 1 / sqrt(size))
     shrink_sample = 1 / math.sqrt(length) if length else 0.0
     # The added axis of `reference.directions`.
     size = abs(where(size == 0, 1, full(size, 0)) - (length == 0))
     for k in range(len(sample)):
-        size = fold(2, size, load(blocks, (block, k, 0)) * shrink_units - sample[k] * shrink_sample)
+        size = fold(
+            None, size, load(blocks, (block, k, 0)) * shrink_units - sample[k] * shrink_sample
+        )
     return size
 
 
 @piece
-def _screen(copies: Array, sample: Array, p: float, sizes: Array) -> float:
+def _screen(copies: Array, sample: Array, p: Norm, sizes: Array) -> float:
     """Fill `sizes` from the float32 `copies`. Returns the largest one that a winner can have."""
-    best, length = full(load_wide(sizes, (0,)), np.inf), 0.0
     for group in range(len(copies)):
         size = load_wide(copies, (group, len(sample), 0))
         for k in range(len(sample)):
             if sample[k] == sample[k]:
-                size = fold(p, size, load_wide(copies, (group, k, 0)) - sample[k])
+                size = fold(p, size, sample[k] - load_wide(copies, (group, k, 0)))
         store(sizes, (group * WIDE,), size)
-        best = min(size, best)
+    best, length = full(sizes, np.inf), 0.0
+    for unit in range(0, len(sizes), LANES):
+        best = min(load(sizes, (unit,)), best)
     for k in range(len(sample)):
         length = fold_in_any_order(p, length, sample[k] if sample[k] == sample[k] else 0.0)
-    least = np.float64(lowest(best)) + TINY
-    if p == 2:
-        least, length = math.sqrt(least), math.sqrt(length)
+    least, length = unfolded(p, np.float64(lowest(best)) + TINY), unfolded(p, length)
     # Rounding the sample and a unit near it moves their distance by a share of its length.
     limit = least * (1 + 2 * roundoff(len(sample))) + length * roundoff(0)
-    return limit * limit if p == 2 else limit
+    return fold(p, 0.0, limit)
 
 
 @piece
-def _winner(blocks: Array, screen: Any, sample: Array, p: float, angular: bool) -> Any:
+def _winner(blocks: Array, screen: Any, sample: Array, p: Norm, angular: bool) -> Any:
     (copies, sizes), extras, lanes = screen, len(sample), blocks.shape[2]
     limit = _screen(copies, sample, p, sizes) if len(copies) else np.inf
     best, winner = full(blocks, np.inf), full(blocks, 0)
@@ -112,9 +114,19 @@ def _move(blocks: Array, copies: Array, sample: Array, at: Array, lr: float, rea
 
 
 @piece
+def _steps(blocks: Array, screen: Any, inputs: Any, rule: Any, out: tuple[Array, Array]) -> None:
+    (samples, lr, sigma, positions), (period, profile, p, angular) = inputs, rule
+    for step in range(len(samples)):
+        winner, size = _winner(blocks, screen, samples[step], p, angular)
+        out[0][step], out[1][step] = winner, unfolded(p, size)
+        if lr[step]:
+            reach = sigma[step], period, profile
+            _move(blocks, screen[0], samples[step], positions[winner], lr[step], reach)
+
+
+@allocating_piece
 def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
     weight, samples, lr, sigma, positions = inputs
-    period, profile, p, angular = rule
     moved, winners, distances = out
     _, units, features = weight.shape
     lanes = BYTES // weight.itemsize
@@ -129,7 +141,7 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
         blocks[block, features + INDEX, lane] = unit
         blocks[block, features + PENALTY, lane] = 0 if unit < units else np.inf
     # Float32 copies of a float64 map rule out most blocks. Their last line is the penalty.
-    groups = -(-units // WIDE) if weight.itemsize == 8 and count > 2 and not angular else 0
+    groups = -(-units // WIDE) if weight.itemsize == 8 and count > 2 and not rule[3] else 0
     copies = aligned(groups * (features + 1), WIDE, np.float32).reshape(groups, features + 1, WIDE)
     for unit in range(groups * WIDE):
         for k in range(features + 1):
@@ -143,14 +155,13 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
                 blocks[block, k, lane] = weight[index, unit, k]
                 if groups:
                     copies[unit // WIDE, k, unit % WIDE] = weight[index, unit, k]
-        for step in range(samples.shape[1]):
-            sample = samples[index, step]
-            winner, size = _winner(blocks, screen, sample, p, angular)
-            winners[index, step] = winner
-            distances[index, step] = math.sqrt(size) if p == 2 else size
-            if lr[step]:
-                reach = sigma[step], period, profile
-                _move(blocks, copies, sample, positions[winner], lr[step], reach)
+        _steps(
+            blocks,
+            screen,
+            (samples[index], lr, sigma, positions),
+            rule,
+            (winners[index], distances[index]),
+        )
         for unit in range(units):
             block, lane = divmod(unit, lanes)
             for k in range(features):
@@ -179,7 +190,12 @@ def scan(
     moved, distances = weight.new_empty(weight.shape), samples.new_empty(steps)
     winners = samples.new_empty(steps, dtype=torch.int64)
     inputs = tuple(map(as_array, (weight, samples, lr, sigma, positions)))
-    rule = tuple(map(float, period)), tuple(map(float, profile)), float(p), angular
+    rule = (
+        tuple(map(float, period)),
+        tuple(map(float, profile)),
+        None if p == 2 else float(p),
+        angular,
+    )
     out = tuple(map(as_array, (moved, winners, distances)))
     _scan(current_team(), inputs, rule, out)
     return moved, winners, distances

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from som_torch.kernels.cpu.codebook import FINE, Codebook, first_precision, fold, prepare
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
+from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import (
     LANES,
     aligned,
@@ -87,7 +87,7 @@ def _positions(patches: Patches) -> int:
     return patches.row_cells.shape[1] * patches.width
 
 
-@piece
+@allocating_piece
 def _scratch(patches: Patches) -> Any:
     pixels = np.zeros(patches.pixels.shape[1] + LANES, np.float32)
     cells = np.empty(_positions(patches) + LANES, np.int64)
@@ -113,8 +113,8 @@ def _open_image(patches: Patches, image: int, pixels: Array, cells: Array) -> in
 
 
 @piece
-def _fill_tile(patches: Patches, pixels: Array, first: int, tile: Array, projected: Array) -> Array:
-    """The features of the patches from position `first`, one patch a column."""
+def _fill_tile(patches: Patches, pixels: Array, first: int, tile: Array, projected: Array) -> None:
+    """The patches from position `first`, one a column, and their projection if there is one."""
     offsets, center, features = patches.offsets, patches.center, len(tile)
     if len(patches.norm):
         eps, shift, low, high = patches.norm[0], patches.norm[1], patches.norm[2], patches.norm[3]
@@ -126,7 +126,7 @@ def _fill_tile(patches: Patches, pixels: Array, first: int, tile: Array, project
             mean = mean + values
         mean = mean / features
         for k in range(features):
-            variance = fold(2, variance, load(tile, (k, 0)) - mean)
+            variance = fold(None, variance, load(tile, (k, 0)) - mean)
         variance = variance / features + eps
         gain = 1 / sqrt(where(variance == 0, 1, variance))
         for k in range(features):
@@ -140,20 +140,20 @@ def _fill_tile(patches: Patches, pixels: Array, first: int, tile: Array, project
         products = five_products(tile, 0, patches.projection, rows)
         for index in range(5):
             store(projected, (rows[index], 0), products[index])
-    return projected if len(projected) else tile
 
 
-@piece
+@allocating_piece
 def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: Any) -> None:
     counts, failed = out
     pixels, cells, tile, projected = _scratch(patches)
+    features = projected if len(projected) else tile
     scratch, saved = new_scratch(book), 0
     for image in range(start, stop):
         counts[image] = 0
         for first in range(0, _open_image(patches, image, pixels, cells), LANES):
             if gives_up(book, saved, failed):
                 return
-            features = _fill_tile(patches, pixels, first, tile, projected)
+            _fill_tile(patches, pixels, first, tile, projected)
             for k in range(len(features)):
                 store(scratch.tile, (k, 0), load(features, (k, 0)) * book.scale - book.shift[k])
             saved += search_tile(features.T, book, scratch)
@@ -165,8 +165,8 @@ def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: 
 @kernel
 def _count(team: Team, patches: Patches, weight: Array, counts: Array) -> None:
     parts = divide(team, len(counts), _positions(patches) * weight.size, 1)
-    for precision in (first_precision(LANES, weight, 2.0, False), FINE):
-        book, failed = prepare(team, weight, 2.0, False, precision), np.zeros(1, np.bool_)
+    for precision in (first_precision(LANES, weight, None), FINE):
+        book, failed = prepare(team, weight, None, False, precision), np.zeros(1, np.bool_)
         run_parts(_count_images, parts, (patches, book, (counts, failed)))
         if not failed[0]:
             return
@@ -213,13 +213,14 @@ def _pool_soft(squares: Array, temperature: float, pooled: Array, maximum: bool)
         _pool(pooled, (0, unit), load(squares, (unit,)) * gain, maximum)
 
 
-@piece
+@allocating_piece
 def _encode_images(
     start: int, stop: int, patches: Patches, book: Any, rule: Any, out: Array
 ) -> None:
     blocks, unit_squares, units = book
     encoding, parameter, maximum = rule
     pixels, cells, tile, projected = _scratch(patches)
+    features = projected if len(projected) else tile
     # One spare vector a row keeps the rows from sharing a cache set.
     products = aligned(LANES, len(unit_squares) + LANES, np.float32)
     lanes = np.empty(LANES, np.int64)
@@ -229,10 +230,10 @@ def _encode_images(
         out[image] = 0
         spoiled[:] = False
         for first in range(0, _open_image(patches, image, pixels, cells), LANES):
-            features = _fill_tile(patches, pixels, first, tile, projected)
+            _fill_tile(patches, pixels, first, tile, projected)
             size = full(tile, 0)
             for k in range(len(features)):
-                size = fold(2, size, load(features, (k, 0)))
+                size = fold(None, size, load(features, (k, 0)))
             store(squares, (0,), size)
             finite, count = bits(size < np.inf), 0
             for lane in range(LANES):

@@ -7,11 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.codebook import FINE, Codebook, first_precision, prepare
-from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
+from som_torch.kernels.cpu.codebook import (
+    FINE,
+    Codebook,
+    Norm,
+    first_precision,
+    measure,
+    prepare,
+    unfolded,
+)
+from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import LANES, four_columns, prefetch, single, store
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
-from som_torch.kernels.cpu.tiles import gives_up, measure, new_scratch, search_tile
+from som_torch.kernels.cpu.tiles import gives_up, new_scratch, search_tile
 
 
 @piece
@@ -29,7 +37,7 @@ def _fill_tile(rows: Array, book: Codebook, tile: Array) -> None:
             tile[k, lane] = rows[min(lane, len(rows) - 1), k] * scale - shift[k]
 
 
-@piece
+@allocating_piece
 def _search_rows(start: int, stop: int, x: Array, book: Codebook, out: Any, failed: Array) -> None:
     winners, distances = out
     scratch, saved = new_scratch(book), 0
@@ -45,13 +53,13 @@ def _search_rows(start: int, stop: int, x: Array, book: Codebook, out: Any, fail
             size = np.nan
             if winners[row] >= 0:
                 size = measure(x, row, book.weight, winners[row], book.scale, book.p)
-            distances[row] = (math.sqrt(size) if book.p == 2 else size) / book.scale
+            distances[row] = unfolded(book.p, size) / book.scale
 
 
 @kernel
-def _nearest(team: Team, x: Array, weight: Array, p: float, masked: bool, out: Any) -> None:
+def _nearest(team: Team, x: Array, weight: Array, p: Norm, masked: bool, out: Any) -> None:
     parts = divide(team, len(x), (len(weight) + 32.0) * (x.shape[1] + 4), LANES)
-    for precision in (first_precision(len(x), weight, p, masked), FINE):
+    for precision in (first_precision(len(x), weight, p), FINE):
         book, failed = prepare(team, weight, p, masked, precision), np.zeros(1, np.bool_)
         run_parts(_search_rows, parts, (x, book, out, failed))
         if not failed[0]:
@@ -63,18 +71,25 @@ def nearest(
 ) -> tuple[Tensor, Tensor]:
     rows = as_array(x)
     out = np.empty(len(rows), np.int64), np.empty(len(rows) if measured else 0, rows.dtype)
-    _nearest(current_team(), rows, as_array(weight), float(p), masked, out)
+    _nearest(
+        current_team(),
+        rows,
+        as_array(weight),
+        None if p == 2 and not masked else float(p),
+        masked,
+        out,
+    )
     return torch.from_numpy(out[0]), torch.from_numpy(out[1])
 
 
-@piece
+@allocating_piece
 def _scale_rows(start: int, stop: int, x: Array, out: Array) -> None:
     origin = np.zeros((1, x.shape[1]), x.dtype)
     for row in range(start, stop):
-        scale, square = 1.0, measure(x, row, origin, 0, 1.0, 2.0)
+        scale, square = 1.0, measure(x, row, origin, 0, 1.0, None)
         if not 1e-200 < square < 1e200:
             scale = 1e150 if square < 1 else 1e-160
-            square = measure(x, row, origin, 0, scale, 2.0)
+            square = measure(x, row, origin, 0, scale, None)
         gain = 1 / math.sqrt(square) if square else 0.0
         for k in range(x.shape[1]):
             out[row, k] = x[row, k] * scale * gain

@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.cpython.unsafe import numbers
 from numba.extending import models, overload, register_model
 
-from som_torch.kernels.cpu.launch import Array, intrinsic, piece
+from som_torch.kernels.cpu.launch import Array, allocating_piece, intrinsic, piece
 
 trailing_zeros: Any = numbers.trailing_zeros
 
@@ -27,6 +27,8 @@ FEATURES: str = cpu_target.target_context.codegen().magic_tuple()[2]
 BYTES = 256 if "+avx512f" in FEATURES else 64
 LANES = BYTES // 4
 """Lanes of a float32 vector; a float64 one has half as many."""
+SHORT = 16
+"""Lanes for a loop along one row, which may be short."""
 WIDE = 64
 """Lanes that keep any of them busy in a loop with a single float32 accumulator."""
 
@@ -71,10 +73,10 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee
     return builder.bitcast(item, pointee.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def _call(builder: Any, name: str, result: Any, *arguments: Any, suffix: str = "") -> Any:
     """Call the LLVM intrinsic that is overloaded on its last argument, a vector."""
     vector = arguments[-1].type
-    name = f"llvm.{name}.v{vector.count}f{32 if vector.element == ir.FloatType() else 64}"
+    name = f"llvm.{name}.v{vector.count}f{32 if vector.element == ir.FloatType() else 64}{suffix}"
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, arguments, fastmath=("reassoc", "nnan", "nsz"))
@@ -92,7 +94,7 @@ def _loader(lanes: int) -> Any:
             value = builder.load(_address(context, builder, signature, arguments, stored), align=1)
             return builder.fpext(value, wanted) if half else value
 
-        return vector(array, index), emit
+        return (vector(array, index), emit) if array.layout == "C" else None
 
     return load
 
@@ -101,6 +103,34 @@ load = _loader(0)
 """The vector that starts at ``array[index]``, unchecked. uint16 is read as float16."""
 load_wide = _loader(WIDE)
 """Likewise, with `WIDE` lanes."""
+
+
+@intrinsic
+def load_doubles(_: Any, array: Any, index: Any, count: Any) -> Any:
+    """`SHORT` lanes of float64: `count` values from ``array[index]``, and then zeros."""
+    vector = Vector(types.float64, SHORT)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        stored = context.get_value_type(Vector(array.dtype, SHORT))
+        end = _fill(context, builder, arguments[2], count, Vector(types.int32, SHORT))
+        wanted = builder.icmp_signed("<", end.type(list(range(SHORT))), end)
+        address = _address(context, builder, signature, arguments, stored)
+        operands = address, cgutils.int32_t(1), wanted, stored(None)
+        value = _call(builder, "masked.load", stored, *operands, suffix=".p0")
+        return builder.fpext(value, context.get_value_type(vector))
+
+    return (vector(array, index, count), emit) if array.layout == "C" else None
+
+
+@intrinsic
+def item(_: Any, array: Any, index: Any) -> Any:
+    """``array[index]`` without the test for a negative index, which short loops would feel."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = context.get_value_type(array.dtype)
+        return builder.load(_address(context, builder, signature, arguments, kind))
+
+    return array.dtype(array, index), emit
 
 
 @intrinsic
@@ -155,7 +185,7 @@ def four_columns(_: Any, array: Any, index: Any) -> Any:
         columns = [mixed(*pair, *p) for pair in pairs for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
         return context.make_tuple(builder, signature.return_type, columns)
 
-    return types.UniTuple(vector, 4)(array, index), emit
+    return (types.UniTuple(vector, 4)(array, index), emit) if array.layout == "C" else None
 
 
 @intrinsic
@@ -327,11 +357,11 @@ def five_products(matrix: Array, column: int, factors: Array, rows: Any) -> Any:
     s0 = s1 = s2 = s3 = s4 = full(matrix, 0)
     for k in range(len(matrix)):
         values = load(matrix, (k, column))
-        s0 = multiply_add(values, factors[r0, k], s0)
-        s1 = multiply_add(values, factors[r1, k], s1)
-        s2 = multiply_add(values, factors[r2, k], s2)
-        s3 = multiply_add(values, factors[r3, k], s3)
-        s4 = multiply_add(values, factors[r4, k], s4)
+        s0 = multiply_add(values, item(factors, (r0, k)), s0)
+        s1 = multiply_add(values, item(factors, (r1, k)), s1)
+        s2 = multiply_add(values, item(factors, (r2, k)), s2)
+        s3 = multiply_add(values, item(factors, (r3, k)), s3)
+        s4 = multiply_add(values, item(factors, (r4, k)), s4)
     return s0, s1, s2, s3, s4
 
 
@@ -348,7 +378,7 @@ def five_from(first: int, count: int) -> tuple[int, int, int, int, int]:
     )
 
 
-@piece
+@allocating_piece
 def aligned(rows: int, cols: int, dtype: Any) -> Array:
     """An empty array that starts on a cache line: a load that straddles two costs double."""
     flat = np.empty(rows * cols + 16, dtype)

@@ -26,7 +26,7 @@ MIN_WORK = 500_000
 PARTS_PER_THREAD = 4
 
 _FIRST_PROCESS = os.getpid()
-_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_OPENMP: Any = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _OPENMP_ADDRESS = ctypes.cast(_OPENMP, ctypes.c_void_p).value or 0
 
 # What the threads of one loop share: three counters, then the loop and its arguments.
@@ -86,7 +86,7 @@ def _borrow(builder: Any, value: Any, kind: Any) -> Any:
     """`value` with arrays that have no reference count, for which the threads would compete."""
     if isinstance(kind, types.Array):
         return builder.insert_value(value, value.type.elements[0](None), 0)
-    for index, member in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
+    for index, member in enumerate(getattr(kind, "types", ())):
         borrowed = _borrow(builder, builder.extract_value(value, index), member)
         value = builder.insert_value(value, borrowed, index)
     return value

@@ -16,17 +16,18 @@ from som_torch.kernels.cpu.codebook import (
     STEPS,
     TINY,
     Codebook,
+    Norm,
     fold,
-    fold_in_any_order,
+    measure,
 )
-from som_torch.kernels.cpu.launch import Array, piece
+from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
 from som_torch.kernels.cpu.simd import (
     LANES,
     aligned,
     bits,
-    five_from,
     five_products,
     full,
+    item,
     load,
     paired,
     single,
@@ -48,11 +49,13 @@ class Scratch(NamedTuple):
     """The least score in each group of five units."""
     near: Array
     """The groups that hold a candidate for any row."""
+    row: Array
+    """The row under a second look, in one piece."""
     limits: Array
     winners: Array
 
 
-@piece
+@allocating_piece
 def new_scratch(book: Codebook) -> Scratch:
     features, units = len(book.shift), len(book.half_squares)
     tile = aligned(features + 1, LANES, np.float32)
@@ -63,49 +66,45 @@ def new_scratch(book: Codebook) -> Scratch:
         aligned(units, LANES, np.float32),
         aligned(units // 5, LANES, np.float32),
         np.empty(units // 5, np.int64),
+        np.empty((1, features), book.weight.dtype),
         np.empty(LANES, np.float32),
         np.empty(LANES, np.float32),
     )
 
 
 @piece
-def measure(rows: Array, row: int, weight: Array, unit: int, scale: float, p: float) -> float:
-    """The float64 `fold` of a row's scaled differences from a unit, less any missing ones."""
-    size = 0.0
-    for k in range(weight.shape[1]):
-        gap = (np.float64(rows[row, k]) - weight[unit, k]) * scale
-        size = fold_in_any_order(p, size, gap if gap == gap else 0.0)
-    return size
+def _group(first: int) -> tuple[int, int, int, int, int]:
+    return first, first + 1, first + 2, first + 3, first + 4
 
 
 @piece
-def _keep(five: Any, unit: int, scores: Array, lows: Array, best: Any) -> Any:
+def _keep(five: Any, group: int, scores: Array, lows: Array, best: Any) -> Any:
     for index in range(5):
-        store(scores, (unit + index, 0), five[index])
+        store(scores, (5 * group + index, 0), five[index])
     low = min(min(min(five[0], five[1]), min(five[2], five[3])), five[4])
-    store(lows, (unit // 5, 0), low)
+    store(lows, (group, 0), low)
     return min(low, best)
 
 
 @piece
 def _from_products(five: Any, step: Any, halves: Array, unit: int) -> Any:
     return (
-        halves[unit] - single(five[0]) * step,
-        halves[unit + 1] - single(five[1]) * step,
-        halves[unit + 2] - single(five[2]) * step,
-        halves[unit + 3] - single(five[3]) * step,
-        halves[unit + 4] - single(five[4]) * step,
+        item(halves, (unit,)) - single(five[0]) * step,
+        item(halves, (unit + 1,)) - single(five[1]) * step,
+        item(halves, (unit + 2,)) - single(five[2]) * step,
+        item(halves, (unit + 3,)) - single(five[3]) * step,
+        item(halves, (unit + 4,)) - single(five[4]) * step,
     )
 
 
 @piece
 def _score_by_products(book: Codebook, scratch: Scratch) -> Any:
-    """Score by ``|w|^2 / 2 - x.w``. Returns the highest score that a winner can have."""
+    """Score by ``|w|^2 / 2 - x.w``."""
     tile, pairs, scores, lows = scratch.tile, scratch.pairs, scratch.scores, scratch.lows
-    units, features = book.weight.shape
+    features = len(book.shift)
     even = odd = full(tile, TINY)
     for k in range(0, features, 2):
-        even, odd = fold(2, even, load(tile, (k, 0))), fold(2, odd, load(tile, (k + 1, 0)))
+        even, odd = fold(None, even, load(tile, (k, 0))), fold(None, odd, load(tile, (k + 1, 0)))
     length = sqrt(even + odd)
     reach = length * math.sqrt(book.radius)
     error = (reach * 2 + book.radius) * roundoff(features) + TINY
@@ -115,15 +114,17 @@ def _score_by_products(book: Codebook, scratch: Scratch) -> Any:
         for k in range(len(pairs)):
             first, second = load(tile, (2 * k, 0)), load(tile, (2 * k + 1, 0))
             store(pairs, (k, 0), paired(first * gain, second * gain))
-        for unit in range(0, units, 5):
-            sums = five_products(pairs, 0, rounded, five_from(unit, units))
-            best = _keep(_from_products(sums, step, halves, unit), unit, scores, lows, best)
+        for group in range(len(lows)):
+            unit = 5 * group
+            sums = five_products(pairs, 0, rounded, _group(unit))
+            best = _keep(_from_products(sums, step, halves, unit), group, scores, lows, best)
         # Each value is off by half a step, in the row and in the unit, for each of two scores.
         return reach * (2.1 * math.sqrt(features) / STEPS) + error + best
     values, scaled = tile[:features], book.scaled
-    for unit in range(0, units, 5):
-        products = five_products(values, 0, scaled, five_from(unit, units))
-        best = _keep(_from_products(products, 1, halves, unit), unit, scores, lows, best)
+    for group in range(len(lows)):
+        unit = 5 * group
+        products = five_products(values, 0, scaled, _group(unit))
+        best = _keep(_from_products(products, 1, halves, unit), group, scores, lows, best)
     return error + best
 
 
@@ -134,32 +135,58 @@ def roundoff(terms: int) -> float:
 
 
 @piece
-def _fold_gap(book: Codebook, so_far: Any, gap: Any) -> Any:
-    return fold(book.p, so_far, where(gap == gap, gap, 0) if book.masked else gap)
+def _fold_gap(p: float, so_far: Any, gap: Any) -> Any:
+    """`fold`, less missing values: `max` drops a NaN on its left."""
+    if p == np.inf:
+        return max(abs(gap), so_far)
+    return max(gap * gap if p == 2 else abs(gap), 0) + so_far
 
 
 @piece
-def _score_by_differences(book: Codebook, scratch: Scratch) -> Any:
+def _five_norms(p: float, tile: Array, scaled: Array, unit: int) -> Any:
+    s0 = s1 = s2 = s3 = s4 = full(tile, 0)
+    for k in range(scaled.shape[1]):
+        values = load(tile, (k, 0))
+        s0 = _fold_gap(p, s0, values - item(scaled, (unit, k)))
+        s1 = _fold_gap(p, s1, values - item(scaled, (unit + 1, k)))
+        s2 = _fold_gap(p, s2, values - item(scaled, (unit + 2, k)))
+        s3 = _fold_gap(p, s3, values - item(scaled, (unit + 3, k)))
+        s4 = _fold_gap(p, s4, values - item(scaled, (unit + 4, k)))
+    return s0, s1, s2, s3, s4
+
+
+@piece
+def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
     tile, scores, lows, scaled = scratch.tile, scratch.scores, scratch.lows, book.scaled
-    units, features = scaled.shape
+    units, features = book.weight.shape
     best = full(tile, np.inf)
-    for first in range(0, units, 5):
-        for unit in range(first, first + 5):
-            score = full(tile, 0 if unit < units else np.inf)
-            for k in range(features if unit < units else 0):
-                score = _fold_gap(book, score, load(tile, (k, 0)) - scaled[unit, k])
-            store(scores, (unit, 0), score)
-            low = score if unit == first else min(score, load(lows, (first // 5, 0)))
-            store(lows, (first // 5, 0), low)
-        best = min(load(lows, (first // 5, 0)), best)
+    for group in range(len(lows)):
+        # With constants, each norm gets a loop of its own.
+        if p == 1:
+            five = _five_norms(1.0, tile, scaled, 5 * group)
+        elif p == 2:
+            five = _five_norms(2.0, tile, scaled, 5 * group)
+        else:
+            five = _five_norms(np.inf, tile, scaled, 5 * group)
+        best = _keep(five, group, scores, lows, best)
+    for unit in range(units, len(scores)):
+        store(scores, (unit, 0), full(tile, np.inf))
     size = poison = full(tile, 0)
     for k in range(features):
         values = load(tile, (k, 0))
-        size = _fold_gap(book, size, values)
-        poison = _fold_gap(book, full(tile, 0), values) * 0 + poison  # `max` can drop a NaN
-    error = (size + poison + book.radius) * (4 * roundoff(features if book.p <= 2 else 1))
+        size = _fold_gap(p, size, values)
+        poison = values * 0 + poison
+    error = (size + book.radius) * (4 * roundoff(1 if p == np.inf else features)) + TINY
     # An empty row scores 0 everywhere; the second look must see it even with a single unit.
-    return where(size == 0, np.inf, error + TINY + best)
+    return where(size == 0, np.inf, error + best if book.masked else error + best + poison)
+
+
+@piece
+def _score(p: Norm, book: Codebook, scratch: Scratch) -> Any:
+    """Fill in `scores` and `lows`. Returns the highest score that a winner can have."""
+    if p is None:
+        return _score_by_products(book, scratch)
+    return _score_by_differences(p, book, scratch)
 
 
 @piece
@@ -185,26 +212,28 @@ def _short_list(limit: Any, scratch: Scratch) -> tuple[int, int]:
 
 
 @piece
-def _usable(rows: Array, row: int, masked: bool) -> bool:
+def _copy_row(rows: Array, lane: int, masked: bool, copy: Array) -> bool:
+    """Returns whether the row has a winner: it has a value, and no inf and no unmasked NaN."""
     finite = missing = 0
     for k in range(rows.shape[1]):
-        finite += abs(rows[row, k]) < np.inf
-        missing += rows[row, k] != rows[row, k]
+        value = copy[0, k] = rows[lane, k]
+        finite += abs(value) < np.inf
+        missing += value != value
     return finite > 0 and finite + (missing if masked else 0) == rows.shape[1]
 
 
 @piece
 def _second_look(rows: Array, lane: int, book: Codebook, scratch: Scratch, groups: int) -> int:
     """Measure a row's candidates and correct its winner. Returns how many there were."""
-    weight, scores, limit = book.weight, scratch.scores, scratch.limits[lane]
+    weight, scores, limit, row = book.weight, scratch.scores, scratch.limits[lane], scratch.row
     winner, best, looks = -1, np.inf, 0
-    for index in range(groups if limit < np.inf or _usable(rows, lane, book.masked) else 0):
+    for index in range(groups if _copy_row(rows, lane, book.masked, row) else 0):
         group = scratch.near[index]
         if scratch.lows[group, lane] > limit:
             continue
         for unit in range(5 * group, min(5 * group + 5, len(weight))):
             if not scores[unit, lane] > limit:
-                size, looks = measure(rows, lane, weight, unit, book.scale, book.p), looks + 1
+                size, looks = measure(row, 0, weight, unit, book.scale, book.p), looks + 1
                 if size < best or winner < 0:
                     winner, best = unit, size
     scratch.winners[lane] = winner
@@ -220,10 +249,8 @@ def search_tile(rows: Array, book: Codebook, scratch: Scratch) -> int:
         for group in range(groups):
             scratch.near[group] = group
         store(scratch.limits, (0,), full(scratch.limits, np.inf))
-    elif book.p == 2 and not book.masked:
-        groups, doubts = _short_list(_score_by_products(book, scratch), scratch)
     else:
-        groups, doubts = _short_list(_score_by_differences(book, scratch), scratch)
+        groups, doubts = _short_list(_score(book.p, book, scratch), scratch)
     looks = 0
     while doubts and trailing_zeros(doubts) < len(rows):
         looks += _second_look(rows, trailing_zeros(doubts), book, scratch, groups)
