@@ -5,6 +5,7 @@ For the squared hinge that is exact with no anchor. For the hinge it is the meth
 moving the anchor to the latest slope again and again makes the smoothed loss exact in the limit.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from som_torch.distributed import all_sum
 
 MEMORY = 10
 LINE_SEARCH_STEPS = 12
+# Slacks follow each step in float32, and after this many would have drifted from the weights.
+REFRESH = 32
 
 
 class Loss(NamedTuple):
@@ -61,12 +64,13 @@ def iterates(
         sums = torch.stack([value.sum(1, keepdim=True, dtype=torch.float32) for value in values])
         return all_sum(sums, matrix.group).unbind()
 
-    slack = 1 - signs * matrix.project(weights)
-    anchor = torch.zeros_like(slack)
+    anchor = torch.zeros_like(signs)
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     step = previous = None
     best_dual = torch.zeros_like(weights[:, :1])
-    while True:
+    for count in itertools.count():
+        if count % REFRESH == 0:
+            slack = 1 - signs * matrix.project(weights)
         level = torch.add(anchor, slack, alpha=1 / loss.width)
         slope = level.clamp(0, loss.cap)
         gradient = weights - C * matrix.combine(slope * signs)
@@ -79,9 +83,11 @@ def iterates(
         if step is not None and previous is not None:
             change = gradient - previous
             history.append((step, change, _inverse(_dot(step, change))))
-        if not loss.squared:
+        # An anchor that moves twice with no step in between overshoots, and never settles.
+        if not loss.squared and step is not None:
             # Once the smoothed problem is nearly solved, the rest of the gap is the anchor's.
-            solved = _dot(gradient, gradient) / 2 < 0.5 * (primal - dual)
+            # The floor lets a class with no gap left agree, or it would hold up the others.
+            solved = _dot(gradient, gradient) < torch.maximum(primal - dual, 1e-6 * primal)
             if solved.all() or solved.float().mean() > 0.5:
                 anchor, step = torch.where(solved, slope, anchor), None
                 continue
@@ -140,7 +146,9 @@ def _line_search(
         first, second = along + length * size + C * first, size + C / loss.width * second
         low, high = torch.where(first < 0, length, low), torch.where(first < 0, high, length)
         guess = length - first * _inverse(second)
-        length = torch.where((low <= guess) & (guess <= high), guess, (low + high) / 2)
+        # Where the hinge is straight at both ends, Newton would jump from one to the other forever.
+        inside = ((low < guess) & (guess < high)) | (guess == length)
+        length = torch.where(inside, guess, (low + high) / 2)
         if ((first.abs() <= -0.2 * start) | (start >= 0)).all():
             break
     return torch.where(start < 0, length, 0)

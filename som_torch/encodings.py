@@ -22,7 +22,7 @@ def prototypes(x: Tensor, weight: Tensor, winners: Tensor) -> Tensor:
     if not x.is_floating_point():
         return chosen
     chosen = chosen.to(x.dtype)
-    if is_plain(x) and not (x.requires_grad and torch.is_grad_enabled()):
+    if functional.needs_no_gradient(x):
         return chosen
     x = torch.where(x.isfinite(), x, 0)
     return chosen + (x - x.detach())

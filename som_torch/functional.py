@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from som_torch import kernels
 from som_torch.grid import Grid, Lattice
@@ -52,6 +53,13 @@ def _alike(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _constant(x: Tensor) -> Tensor:
     return x.detach() if x.requires_grad else x
+
+
+def needs_no_gradient(x: Tensor) -> bool:
+    """Whether it is certain that nothing will differentiate with respect to `x`."""
+    if not kernels.is_plain(x) or (x.requires_grad and torch.is_grad_enabled()):
+        return False
+    return forward_ad.unpack_dual(x).tangent is None
 
 
 def reported(norms: Tensor, distance: Distance) -> Tensor:

@@ -33,6 +33,13 @@ def rotated(image):
     return image.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
 
 
+def with_palette(image):
+    """The indices run against the gray levels, so only the palette gives the picture."""
+    indexed = Image.fromarray(255 - np.array(image)[..., 0])
+    indexed.putpalette(np.arange(256, dtype=np.uint8)[::-1].repeat(3).tobytes())
+    return indexed
+
+
 VARIANTS = {
     "x.PNG": lambda image: (image, {}),
     "x.bmp": lambda image: (image, {}),
@@ -41,7 +48,7 @@ VARIANTS = {
     "x.JPG": lambda image: (image, {"quality": 100}),
     "gray.png": lambda image: (image.convert("L"), {}),
     "gray, alpha.png": lambda image: (image.convert("LA"), {}),
-    "палитра.png": lambda image: (image.quantize(), {}),
+    "палитра.png": lambda image: (with_palette(image), {}),
     "alpha.png": lambda image: (image.convert("RGBA"), {}),
     "cmyk.tif": lambda image: (image.convert("CMYK"), {}),
     "cmyk.jpeg": lambda image: (image.convert("CMYK"), {"quality": 100}),

@@ -116,6 +116,7 @@ def test_bad_settings_are_refused_before_any_work(override, message, tmp_path):
         ],
     ],
 )
+@pytest.mark.filterwarnings("error:.*max_iterations")
 def test_a_loaded_run_repeats_its_test_pass(overrides, tmp_path):
     result = run(tmp_path / "run", *PATCHES, write_npz(tmp_path / "x.npz"), *overrides)
     rows, images = read_csv(tmp_path / "run" / "test_predictions.csv"), stripes(31, 1)[0]

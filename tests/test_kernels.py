@@ -63,6 +63,43 @@ def test_winners_are_right_on_hard_data(device, kind, p):
     assert (table[range(len(x)), winners] <= table.min(1) * (1 + 1e-9)).all()
 
 
+def on_a_line(count):
+    """Neighbors differ by far less than one step of int16."""
+    return torch.rand(count, 1) * torch.ones(48) + 1e-4 * torch.rand(count, 48)
+
+
+# At these sizes the CPU scores in int16, and starts over in float32 where that decides too little.
+LARGE_DATA = HARD_DATA | {
+    "plain": lambda n: torch.randn(n, 13),
+    "one outlier": lambda n: torch.rand(n, 48).index_fill_(0, torch.tensor(7), 1e5),
+    "a line": on_a_line,
+}
+
+
+@pytest.mark.parametrize("kind", LARGE_DATA)
+def test_winners_are_right_on_a_large_map(kind):
+    x, weight = LARGE_DATA[kind](1001), LARGE_DATA[kind](203)
+    winners, distances = kernels.nearest(x, weight, 2, False, True)
+    table = true_distances(x, weight)
+    assert (table[range(len(x)), winners] <= table.min(1) * (1 + 1e-12)).all()
+    assert torch.allclose(distances, torch.from_numpy(table.min(1)).to(x.dtype), atol=1e-44)
+
+
+@pytest.mark.parametrize("p", [2, 1, math.inf])
+@pytest.mark.parametrize("kind", LARGE_DATA)
+def test_the_online_rule_picks_float64_winners_on_hard_data(kind, p):
+    weight, samples = LARGE_DATA[kind](150).double()[None], LARGE_DATA[kind](60).double()[None]
+    rule = torch.full((60,), 0.3), torch.ones(60), Grid((150,)), NEIGHBORHOODS["gaussian"]
+    arguments = weight, samples, torch.zeros(60), *rule[1:], Distance(p)
+    table = true_distances(samples[0], weight[0], p)
+    winners = functional.scan(*arguments)[1][0]
+    assert (table[range(60), winners] <= table.min(1) * (1 + 1e-12)).all()
+    if kind != "mixed scales":  # there, rounding alone decides between the small units
+        arguments = weight, samples, *rule, Distance(p)
+        moving = functional.scan(*arguments)[1]
+        assert torch.equal(moving, on_reference(functional.scan, *arguments)[1])
+
+
 def test_float64_beyond_the_range_of_its_squares(device):
     x, weight = torch.rand(20, 5, dtype=torch.float64), torch.rand(9, 5, dtype=torch.float64)
     for scale in (2.0**700, 2.0**-700):

@@ -8,6 +8,8 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from som_torch import PatchEncoder, PatchExtractor, PatchNorm, PyramidHistogram, SOM1d, SOM2d
@@ -156,6 +158,23 @@ def test_compile_in_one_graph(output, backend):
             result.square().sum().backward()
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
     torch.testing.assert_close(model[0].weight.grad, eager[0].weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("output", ["winner", "prototype", "soft"])
+def test_tracers_and_vmap_see_the_search(output):
+    som, (x, other) = SOM1d(3, 9, output=output).eval(), torch.rand(2, 20, 3)
+    for traced in (torch.jit.trace(som, x), make_fx(som)(x), torch.vmap(som)):
+        torch.testing.assert_close(traced(other), som(other))
+
+
+def test_straight_through_in_functional_and_forward_mode():
+    som, (x, tangent) = SOM1d(3, 9, output="prototype").eval(), torch.rand(2, 20, 3)
+    assert torch.equal(torch.func.grad(lambda x: (som(x) * tangent).sum())(x), tangent)
+    with forward_ad.dual_level():
+        assert torch.equal(
+            forward_ad.unpack_dual(som(forward_ad.make_dual(x, tangent)))[1], tangent
+        )
 
 
 def exportable():

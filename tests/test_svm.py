@@ -43,6 +43,17 @@ def test_it_reaches_the_objective_of_liblinear(C, width, loss):
     assert (svm(x).argmax(1) == y).float().mean() == pytest.approx(peer.score(x, y), abs=0.003)
 
 
+@pytest.mark.filterwarnings("error:.*max_iterations")
+@pytest.mark.parametrize(("rows", "width", "C"), [(12, 5, 0.01), (30, 40, 0.075), (30, 40, 1.0)])
+def test_the_hinge_converges_on_few_separable_rows(rows, width, C):
+    y = torch.arange(rows) % 3
+    x = torch.randn(3, width)[y] * 2 + 0.1 * torch.randn(rows, width)
+    fit(svm := LinearSVM(width, 3, C, "hinge"), x, y)
+    peer = LinearSVC(C=C, loss="hinge", tol=1e-6, max_iter=100_000, random_state=0).fit(x, y)
+    ours = objective(svm.linear.weight.detach(), svm.linear.bias.detach(), x, y, C, "hinge")
+    assert ours <= objective(peer.coef_, peer.intercept_, x, y, C, "hinge") * 1.001
+
+
 def test_standardizing_makes_scale_offset_and_half_precision_irrelevant():
     scores = []
     for x in (X, X * 800 + 50, X.half()):
