@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ import torch
 from matplotlib.figure import Figure
 
 import som_torch as st
+from benchmarks.memory import folder_job
 from benchmarks.races import clustered
 from benchmarks.timing import duration, once, print_row, race
+from lightning_modules import DenoisingAutoencoder
+from lightning_modules.predict import predict
 from som_torch import plot
 from som_torch.sklearn import SelfOrganizingMap
 
@@ -74,6 +78,20 @@ def on_images(count: int) -> Work:
     yield "`SOMCorruption`", functools.partial(st.SOMCorruption(), images * (images[:, :1] > 200))
 
 
+def on_jobs(count: int, root: Path) -> Work:
+    images = torch.randint(256, (count, 1, 28, 28), dtype=torch.uint8)
+    images *= torch.rand(images.shape) < 0.2
+    for corruption in (st.MaskCorruption(0.2), st.SOMCorruption()):
+        layer = DenoisingAutoencoder(784, 1000, corruption)
+        yield (
+            f"auto-encoder loss and gradient, `{type(corruption).__name__}`",
+            lambda layer=layer: layer.reconstruction_loss(images / 255).backward(),
+        )
+    yield "`+exp=cifar` on a folder, after imports", folder_job(root, count)
+    paths = root / "run0", root / "images", root / "labels.csv"
+    yield "`predict` on that folder, after imports", lambda: predict(*paths, None, "cpu")
+
+
 def table(titles: list[str], columns: list[Work]) -> None:
     print()
     print_row(["", *titles], header=True)
@@ -108,6 +126,9 @@ def main() -> None:
         [on_tables(*shape) for shape in shapes],
     )
     table(["1 image", "3,000 images"], [on_images(1), on_images(3000)])
+    with tempfile.TemporaryDirectory() as root:
+        jobs = [on_jobs(count, Path(root, str(count))) for count in (100, 3000)]
+        table(["100 images", "3,000 images"], jobs)
     processes()
     if sys.argv[1:]:
         digits = torch.from_numpy(np.load(sys.argv[1])["x_train"])[:, None]

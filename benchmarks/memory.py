@@ -6,6 +6,7 @@ of memory-mapped files do not count: the system drops them when it needs room. L
 
 import argparse
 import functools
+import itertools
 import tempfile
 import threading
 from collections.abc import Callable
@@ -68,7 +69,8 @@ def folder_job(root: Path, images: int) -> Callable[[], Any]:
             "config",
             ["+exp=cifar", f"data.path={root / 'images'}", "trainer.enable_progress_bar=false"],
         )
-    return lambda: train(run_folder.start(root / "run", config), root / "run")
+    runs = (root / f"run{number}" for number in itertools.count())
+    return lambda: train(run_folder.start(run := next(runs), config), run)
 
 
 def main() -> None:

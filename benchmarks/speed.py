@@ -1,6 +1,7 @@
 """som_torch beside its peers, on the same data in one run: ``python -m benchmarks.speed``."""
 
 import argparse
+import functools
 import json
 import statistics
 import warnings
@@ -32,14 +33,17 @@ def load_images(path: Path | None) -> tuple[Tensor, Tensor]:
 
 
 def product_rate(device: torch.device) -> float:
-    """The best float32 FLOP/s of torch's and NumPy's matrix products."""
+    """The best float32 FLOP/s of any BLAS at hand: none of them suits every processor."""
     side = 8192 if device.type == "cuda" else 2048
     a = torch.rand(side, side, device=device)
-    b = a.clone()
-    ways = {"torch": lambda: a @ b} | (
-        {} if a.is_cuda else {"numpy": lambda: a.numpy() @ b.numpy()}
-    )
-    return 2 * side**3 / min(seconds for seconds, _ in race(ways, budget=1.5).values())
+    pairs = [(a, a.clone())]
+    if not a.is_cuda:
+        pairs.append((a.to_mkldnn(), a.to_mkldnn()))
+    ways = [functools.partial(torch.nn.functional.linear, *pair) for pair in pairs]
+    if not a.is_cuda:
+        ways.append(functools.partial(np.matmul, a.numpy(), a.numpy().copy()))
+    # One after the other, because each library's threads go on spinning after a call.
+    return 2 * side**3 / min(race({"": way}, budget=1.5)[""][0] for way in ways)
 
 
 def draw(path: Path, rows: list[dict[str, Any]], hardware: str) -> None:

@@ -1,4 +1,4 @@
-"""Reading a trained map: ranks, the U-matrix, labels and clusters."""
+"""Reading a trained map: the U-matrix, labels and clusters."""
 
 from typing import Any
 
@@ -9,19 +9,7 @@ from torch import Tensor
 from som_torch import functional
 from som_torch.checks import check_count, check_option
 from som_torch.grid import Grid
-from som_torch.kernels.reference import block_rows, directions, widest
-
-
-def runners_up(
-    x: Tensor, weight: Tensor, distance: functional.Distance, winners: Tensor, k: int
-) -> Tensor:
-    """``(rows, k)``: each row's winner, then the next nearest units in order."""
-    step = block_rows(4 * len(weight), weight)
-    ranks = [winners.new_empty(0, k)]
-    for rows, best in zip(x.split(step), winners.split(step), strict=True):
-        table = functional.distances(rows, weight, distance).scatter_(1, best[:, None], -1.0)
-        ranks.append(table.topk(k, largest=False).indices)
-    return torch.cat(ranks)
+from som_torch.kernels.reference import directions, widest
 
 
 def u_matrix(weight: Tensor, grid: Grid, distance: functional.Distance) -> Tensor:

@@ -1,5 +1,6 @@
 """What a map returns for its input."""
 
+import itertools
 import math
 
 import torch
@@ -37,24 +38,32 @@ def codes(
     output: str, x: Tensor, weight: Tensor, distance: functional.Distance, parameter: float
 ) -> Tensor:
     """The output with one value (for ``"threshold"``, two) for each unit."""
-    if torch.compiler.is_compiling():
+    no_gradient = functional.needs_no_gradient(x)
+    # By blocks, the temporaries stay small: several times faster on a large batch.
+    step = reference.block_rows(4 * len(weight), x)
+    if torch.compiler.is_compiling() or len(x) <= step or (no_gradient and output == "distance"):
         return _codes(output, x, weight, distance, parameter)
-    # By blocks, the float64 temporaries stay small: several times faster on a large batch.
-    blocks = x.split(reference.block_rows(4 * len(weight), x))
-    parts = [_codes(output, block, weight, distance, parameter) for block in blocks]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    parts = (_codes(output, block, weight, distance, parameter) for block in x.split(step))
+    if not no_gradient:
+        return torch.cat(list(parts))
+    first = next(parts)
+    result = first.new_empty(len(x), first.shape[1])
+    for block, part in zip(result.split(step), itertools.chain([first], parts), strict=True):
+        block.copy_(part)
+    return result
 
 
 def _codes(
     output: str, x: Tensor, weight: Tensor, distance: functional.Distance, parameter: float
 ) -> Tensor:
+    dtype = x.dtype if x.is_floating_point() else weight.dtype
     if output == "threshold":
         usable = reference.usable_rows(x, distance.masked)[:, None]
-        rows = functional.as_float(torch.where(x.isfinite(), x, 0))
+        rows = torch.where(usable, functional.as_float(torch.where(x.isfinite(), x, 0)), math.nan)
         # A copy, because the update that follows must not change what backward reads.
         values = F.linear(rows, filters(weight.detach(), distance).to(rows.dtype, copy=True))
-        values = torch.where(usable, values, math.nan)
     else:
-        values = functional.distances(x, weight, distance)
-    dtype = x.dtype if x.is_floating_point() else weight.dtype
+        # The other codes subtract distances from each other, which takes all their digits.
+        rows = x if output == "distance" else x.to(reference.widest(x.device))
+        values = functional.distances(rows, weight, distance)
     return reference.encode(output, values, parameter).to(dtype)

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from som_torch import kernels
 from som_torch.grid import Grid, Lattice
+from som_torch.kernels import reference
 from som_torch.kernels.reference import block_rows, directions, usable_rows, widest
 from som_torch.neighborhood import Profile
 
@@ -55,6 +56,12 @@ def _constant(x: Tensor) -> Tensor:
     return x.detach() if x.requires_grad else x
 
 
+def _points(x: Tensor, weight: Tensor, distance: Distance) -> tuple[Tensor, Tensor]:
+    """The constants between which kernels take a p-norm."""
+    x, weight = _alike(_constant(x), _constant(weight))
+    return (kernels.directions(x), kernels.directions(weight)) if distance.angular else (x, weight)
+
+
 def needs_no_gradient(x: Tensor) -> bool:
     """Whether it is certain that nothing will differentiate with respect to `x`."""
     if not kernels.is_plain(x) or (x.requires_grad and torch.is_grad_enabled()):
@@ -75,48 +82,32 @@ def nearest(
     It is faster without `measured`, which leaves the distances empty.
     """
     if not kernels.is_plain(weight) and torch.onnx.is_in_onnx_export():
-        least, winners = distances(x, weight, distance).min(-1)
+        least, winners = distances(x.double(), weight, distance).min(-1)
         return torch.where(usable_rows(x, distance.masked), winners, -1), least
-    x, weight = _alike(_constant(x), _constant(weight))
-    if distance.angular:
-        x, weight = kernels.directions(x), kernels.directions(weight)
+    x, weight = _points(x, weight, distance)
     winners, norms = kernels.nearest(x, weight, distance.p, distance.masked, measured)
     return winners, reported(norms, distance)
 
 
 def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tensor:
-    """``(rows, units)`` float64 distances, differentiable in `x`; NaN for a row with no winner."""
-    usable = usable_rows(x, distance.masked)[:, None]
-    present = x.isfinite()
-    x, weight = _alike(torch.where(present, x, 0).to(widest(x.device)), weight.detach())
+    """``(rows, units)`` distances, differentiable in `x`; NaN for a row with no winner.
+
+    They are computed in float64, and come in a type at least as wide as that of `x`.
+    """
+    if needs_no_gradient(x):
+        table = kernels.distances(*_points(x, weight, distance), distance.p, distance.masked)
+        return reported(table, distance)
+    x, weight = _alike(x, weight.detach())
     if distance.angular:
-        x, weight = directions(x), directions(weight)
-    # Centering also gives autograd its own copy, which a later update cannot touch.
-    center = weight[:1]
-    x, weight = x - center, weight - center
-    mask = present.to(x.dtype)
-    if distance.p == 2:
-        if distance.masked:
-            x, unit_squares = x * mask, mask @ weight.square().T
-        else:
-            unit_squares = weight.square().sum(1)
-        squares = x.square().sum(1, keepdim=True) + unit_squares - 2 * (x @ weight.T)
-        # The square root has no gradient at 0.
-        table = torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
-    elif torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export():
-        table = _by_differences(x, weight, mask, distance.p)
-    elif distance.masked:
-        step = block_rows(weight.numel(), weight)
-        parts = zip(x.split(step), mask.split(step), strict=True)
-        table = torch.cat([_by_differences(a, weight, b, distance.p) for a, b in parts])
-    else:
-        table = torch.cdist(x, weight, distance.p)
-    return torch.where(usable, reported(table, distance), math.nan)
+        usable = usable_rows(x, False)[:, None]
+        x = torch.where(usable, directions(torch.where(usable, x, 0)), math.nan)
+        weight = directions(weight)
+    return reported(reference.distances(x, weight, distance.p, distance.masked), distance)
 
 
-def _by_differences(x: Tensor, weight: Tensor, mask: Tensor, p: float) -> Tensor:
-    gaps = (x[:, None] - weight).abs() * mask[:, None]
-    return gaps.sum(-1) if p == 1 else gaps.amax(-1)
+def ranks(x: Tensor, weight: Tensor, distance: Distance, winners: Tensor, k: int) -> Tensor:
+    """``(rows, k)``: each row's winner, then the next nearest units in order."""
+    return kernels.ranks(*_points(x, weight, distance), distance.p, distance.masked, winners, k)
 
 
 def unit_totals(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 from tqdm.auto import tqdm
 
-from som_torch import analysis, encodings, fitting, functional
+from som_torch import analysis, encodings, fitting, functional, kernels
 from som_torch.checks import (
     all_finite,
     check_count,
@@ -142,6 +142,11 @@ class SOM(FullPrecision):
     def _code_parameter(self) -> float:
         return self.threshold if self.output == "threshold" else self.temperature
 
+    def _weight_for_backward(self) -> Tensor:
+        """A compiled backward pass would read `weight` itself, after the update has moved it."""
+        moves = self.learning and torch.compiler.is_compiling()
+        return kernels.snapshot(self.weight.detach()) if moves else self.weight
+
     def forward(self, x: Tensor) -> Tensor:
         """The chosen `output`. A non-finite row gives NaN (winner -1) and teaches nothing."""
         if not isinstance(x, Tensor):
@@ -168,6 +173,7 @@ class SOM(FullPrecision):
         if self.output == "prototype":
             result = encodings.prototypes(rows, weight, winners)
         elif self.output != "winner":
+            weight = self._weight_for_backward()
             result = encodings.codes(self.output, rows, weight, metric, self._code_parameter)
         return _shaped_like(x, result), totals
 
@@ -359,7 +365,7 @@ class SOM(FullPrecision):
         """The mean squared difference between `x` and its prototypes, differentiable in `x`."""
         rows, metric = self._rows(x), self._metric
         winners = functional.nearest(rows, self.weight, metric, measured=False)[0]
-        chosen = self.weight.detach()[winners]
+        chosen = self._weight_for_backward().detach()[winners]
         if not metric.masked:
             return (rows - chosen).square().mean()
         return (torch.where(rows.isnan(), chosen, rows) - chosen).square().sum() / (
@@ -381,8 +387,8 @@ class SOM(FullPrecision):
         if check_count("k", k) > self.units:
             raise ValueError(f"k must be at most the {self.units} units, got {k}")
         x = self._placed(x)
-        rows = as_rows(x, self.in_features).detach()
-        ranks = analysis.runners_up(rows, self.weight, self._metric, self._search(rows)[0], k)
+        rows = as_rows(x, self.in_features)
+        ranks = functional.ranks(rows, self.weight, self._metric, self._search(rows)[0], k)
         return _shaped_like(x, ranks)
 
     def u_matrix(self) -> Tensor:

@@ -128,6 +128,28 @@ def test_ties_go_to_the_lowest_index(device, seed, rows, features, units, p, mas
     np.testing.assert_allclose(distances.cpu(), table.min(1), rtol=1e-6)
 
 
+@given(
+    seeds,
+    st.integers(0, 50),
+    st.integers(1, 20),
+    st.integers(1, 100),
+    st.sampled_from([2, 1, math.inf]),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+def test_all_distances_and_their_ranks(device, seed, rows, features, units, p, masked, dtype):
+    torch.manual_seed(seed)
+    x, weight = torch.rand(rows, features, dtype=dtype) + 100, torch.rand(units, features) + 100
+    if masked:
+        x[:, 1:][torch.rand(rows, features - 1) < 0.3] = math.nan
+    table, k = true_distances(x, weight, p), 1 + seed % units
+    arguments = moved(device, x, weight.to(dtype), p, masked)
+    np.testing.assert_allclose(kernels.distances(*arguments).cpu(), table, rtol=1e-6, atol=1e-7)
+    ranks = kernels.ranks(*arguments, kernels.nearest(*arguments, False)[0], k).cpu().numpy()
+    assert all(len(set(row)) == k for row in ranks)
+    np.testing.assert_allclose(np.take_along_axis(table, ranks, 1), np.sort(table)[:, :k])
+
+
 @pytest.mark.parametrize("units", [1, 7])
 @pytest.mark.parametrize("p", [2, 1, math.inf])
 def test_unusable_rows_have_no_winner(device, p, units):
@@ -137,6 +159,8 @@ def test_unusable_rows_have_no_winner(device, p, units):
             *moved(device, x, torch.rand(units, 2)), p, masked, True
         )
         assert (winners >= 0).tolist() == distances.isfinite().tolist() == usable
+        table = kernels.distances(*moved(device, x, torch.rand(units, 2)), p, masked)
+        assert (~table.isnan()).sum(1).tolist() == [units * good for good in usable]
 
 
 @given(
@@ -255,6 +279,8 @@ def operations():
     return {
         "directions": (x,),
         "nearest": (x, weight, 2.0, False, True),
+        "distances": (x, weight, 2.0, False),
+        "ranks": (x, weight, 2.0, False, torch.arange(9) % 6, 3),
         "unit_totals": (x, torch.arange(9) % 6, None, 6),
         "pull": (
             weight,

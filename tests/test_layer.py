@@ -51,6 +51,20 @@ def test_gradients_are_right_also_while_the_map_learns(output, distance):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("distance", [*DISTANCES, "mask"])
+@pytest.mark.parametrize("output", ["distance", "soft", "triangle", "threshold"])
+def test_codes_are_the_same_with_gradients_and_in_blocks(output, distance, monkeypatch):
+    options = {"missing": "mask"} if distance == "mask" else {"distance": distance}
+    som, x = SOM1d(3, 5, output=output, **options).eval(), torch.randn(23, 3)
+    x[3, 0], x[7, 1] = math.nan, math.inf
+    expected = som(x)
+    monkeypatch.setattr("som_torch.kernels.reference.BLOCK_VALUES", 100)
+    for result in (som(x), som(x.requires_grad_())):
+        torch.testing.assert_close(result, expected, equal_nan=True)
+    result.nan_to_num().square().sum().backward()
+    assert x.grad.isfinite().all() and x.grad.any() and not x.grad[7].any()
+
+
 def test_a_row_on_a_prototype_has_a_finite_gradient():
     som = SOM1d(3, 4, output="distance").eval()
     x = som.weight.clone().requires_grad_()
@@ -144,7 +158,11 @@ def test_fit_works_after_inference_mode():
 
 @pytest.mark.parametrize(
     ("output", "backend"),
-    [*((output, "aot_eager") for output in OUTPUTS), ("prototype", "inductor")],
+    [
+        *((output, "aot_eager_decomp_partition") for output in OUTPUTS),
+        ("prototype", "inductor"),
+        ("threshold", "inductor"),
+    ],
 )
 def test_compile_in_one_graph(output, backend):
     torch.compiler.reset()
@@ -158,6 +176,16 @@ def test_compile_in_one_graph(output, backend):
             result.square().sum().backward()
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
     torch.testing.assert_close(model[0].weight.grad, eager[0].weight.grad)
+
+
+def test_a_compiled_commitment_loss_uses_the_weights_from_before_the_update():
+    def gradient(wrap):
+        torch.manual_seed(0)
+        som, x = SOM1d(3, 4, output="prototype"), torch.rand(9, 3, requires_grad=True)
+        return torch.autograd.grad(wrap(lambda x: som.commitment_loss(x) + som(x).sum())(x), x)
+
+    compiler = torch.compile(fullgraph=True, backend="aot_eager_decomp_partition")
+    torch.testing.assert_close(gradient(compiler), gradient(lambda step: step))
 
 
 @pytest.mark.filterwarnings("ignore")

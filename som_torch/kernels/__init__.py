@@ -108,11 +108,28 @@ def _operation(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return define
 
 
+# A copy that compilers cannot see through, so that they save it and do not make it again.
+_library.define("snapshot(Tensor x) -> Tensor")
+_library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("som_torch::snapshot", lambda x: torch.empty_like(x), lib=_library)
+snapshot = torch.ops.som_torch.snapshot.default
+
+
 @_operation(
     "nearest(Tensor x, Tensor weight, float p, bool masked, bool measured) -> (Tensor, Tensor)"
 )
 def nearest(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.int64), x.new_empty(x.shape[0] if rest[-1] else 0)
+
+
+@_operation("distances(Tensor x, Tensor weight, float p, bool masked) -> Tensor")
+def distances(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]))
+
+
+@_operation("ranks(Tensor x, Tensor weight, float p, bool masked, Tensor winners, int k) -> Tensor")
+def ranks(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty((x.shape[0], rest[-1]), dtype=torch.int64)
 
 
 @_operation("directions(Tensor x) -> Tensor")

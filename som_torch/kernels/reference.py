@@ -92,11 +92,11 @@ def unfold(images: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor
 def encode(encoding: str, values: Tensor, parameter: float) -> Tensor:
     """Codes from the distances to all units, or for ``"threshold"`` from the dot products."""
     if encoding == "soft":
-        return torch.softmax(values.square() / -parameter, -1)
+        return torch.softmax(values.square().div_(-parameter), -1)
     if encoding == "triangle":
         return F.relu(values.mean(-1, keepdim=True) - values)
     if encoding == "threshold":
-        return F.relu(torch.cat([values, -values], -1) - parameter)
+        return torch.cat([values, -values], -1).sub_(parameter).relu_()
     return values
 
 
@@ -123,6 +123,50 @@ def nearest(
         winners.append(torch.where(usable, winner, -1))
         distances.append(torch.where(usable, distance / scale, math.nan).to(x.dtype))
     return torch.cat(winners), torch.cat(distances) if measured else x.new_empty(0)
+
+
+def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
+    """``(rows, units)`` p-norms, taken in float64 and differentiable in `x`; NaN if unusable."""
+    usable = usable_rows(x, masked)[:, None]
+    present, wide = x.isfinite() & usable, widest(x.device)
+    # Centering also gives autograd its own copy, which a later update cannot touch.
+    center = weight[:1].to(wide)
+    rows, units = torch.where(present, x - center, 0), weight - center
+    mask, spoiled = present.to(wide), torch.where(usable, 0.0, math.nan)
+    if p == 2:
+        # One product gives the squares, so that the large table is passed over least.
+        weighted = (mask, units.square()) if masked else (mask[:, :1], _row_squares(units))
+        left = torch.cat([rows, _row_squares(rows) + spoiled, weighted[0]], 1)
+        right = torch.cat([-2 * units, torch.ones_like(units[:, :1]), weighted[1]], 1)
+        # Below 0 lies rounding noise, and at 0 relu hides the square root's infinite slope.
+        return F.relu(left @ right.T).sqrt().to(x.dtype)
+    if torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export():
+        table = _by_differences(rows, units, mask, p)
+    elif masked:
+        step = block_rows(units.numel(), units)
+        parts = zip(rows.split(step), mask.split(step), strict=True)
+        table = torch.cat([_by_differences(a, units, b, p) for a, b in parts])
+    else:
+        table = torch.cdist(rows, units, p)
+    return (table + spoiled).to(x.dtype)
+
+
+def _row_squares(x: Tensor) -> Tensor:
+    return x.square().sum(1, keepdim=True)
+
+
+def _by_differences(x: Tensor, weight: Tensor, mask: Tensor, p: float) -> Tensor:
+    gaps = (x[:, None] - weight).abs() * mask[:, None]
+    return gaps.sum(-1) if p == 1 else gaps.amax(-1)
+
+
+def ranks(x: Tensor, weight: Tensor, p: float, masked: bool, winners: Tensor, k: int) -> Tensor:
+    """``(rows, k)``: each row's winner, then the next nearest units in order."""
+    step, found = block_rows(4 * len(weight), weight), []
+    for rows, best in zip(x.split(step), winners.split(step), strict=True):
+        table = distances(rows.to(widest(x.device)), weight, p, masked)
+        found.append(table.scatter_(1, best[:, None], -1.0).topk(k, largest=False).indices)
+    return torch.cat(found)
 
 
 def power_of_two(peak: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Compiled CPU kernels: serial numba functions over wide vectors, run by a thread pool."""
+"""Compiled CPU kernels: numba functions over wide vectors, which run their parts on threads."""
 
 import platform
 
@@ -10,15 +10,18 @@ from som_torch.kernels.cpu.online import scan
 from som_torch.kernels.cpu.patches import patch_codes, patch_counts
 from som_torch.kernels.cpu.search import directions, nearest
 from som_torch.kernels.cpu.simd import FEATURES
+from som_torch.kernels.cpu.table import distances, ranks
 
 __all__ = [
     "combine",
     "directions",
+    "distances",
     "nearest",
     "patch_codes",
     "patch_counts",
     "project",
     "pull",
+    "ranks",
     "scan",
     "unit_totals",
 ]

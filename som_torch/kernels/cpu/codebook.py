@@ -26,6 +26,10 @@ Norm = float | None
 """The p of a p-norm. None is a plain 2, and gets kernels that hold no code for the others."""
 
 
+def as_norm(p: float, masked: bool) -> Norm:
+    return None if p == 2 and not masked else float(p)
+
+
 class Codebook(NamedTuple):
     weight: Array
     p: Norm

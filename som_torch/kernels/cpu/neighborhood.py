@@ -9,7 +9,7 @@ from torch import Tensor
 
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import (
-    LANES,
+    DOUBLES,
     aligned,
     bits,
     exp,
@@ -24,7 +24,6 @@ from som_torch.kernels.cpu.simd import (
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 from som_torch.kernels.reference import EDGE, MIN_MASS, MIN_SIGMA, separable
 
-DOUBLES = LANES // 2
 # Targets whose neighborhood weights are held at once.
 TARGETS = 25
 

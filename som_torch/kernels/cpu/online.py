@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.codebook import TINY, Norm, fold, fold_in_any_order, unfolded
+from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, fold_in_any_order, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.neighborhood import influence
 from som_torch.kernels.cpu.simd import (
@@ -190,12 +190,7 @@ def scan(
     moved, distances = weight.new_empty(weight.shape), samples.new_empty(steps)
     winners = samples.new_empty(steps, dtype=torch.int64)
     inputs = tuple(map(as_array, (weight, samples, lr, sigma, positions)))
-    rule = (
-        tuple(map(float, period)),
-        tuple(map(float, profile)),
-        None if p == 2 else float(p),
-        angular,
-    )
+    rule = tuple(map(float, period)), tuple(map(float, profile)), as_norm(p, False), angular
     out = tuple(map(as_array, (moved, winners, distances)))
     _scan(current_team(), inputs, rule, out)
     return moved, winners, distances

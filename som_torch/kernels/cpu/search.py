@@ -11,6 +11,7 @@ from som_torch.kernels.cpu.codebook import (
     FINE,
     Codebook,
     Norm,
+    as_norm,
     first_precision,
     measure,
     prepare,
@@ -71,14 +72,7 @@ def nearest(
 ) -> tuple[Tensor, Tensor]:
     rows = as_array(x)
     out = np.empty(len(rows), np.int64), np.empty(len(rows) if measured else 0, rows.dtype)
-    _nearest(
-        current_team(),
-        rows,
-        as_array(weight),
-        None if p == 2 and not masked else float(p),
-        masked,
-        out,
-    )
+    _nearest(current_team(), rows, as_array(weight), as_norm(p, masked), masked, out)
     return torch.from_numpy(out[0]), torch.from_numpy(out[1])
 
 

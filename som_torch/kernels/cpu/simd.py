@@ -26,7 +26,9 @@ FEATURES: str = cpu_target.target_context.codegen().magic_tuple()[2]
 # 16 x 32 with AVX2 and 32 x 16 with NEON.
 BYTES = 256 if "+avx512f" in FEATURES else 64
 LANES = BYTES // 4
-"""Lanes of a float32 vector; a float64 one has half as many."""
+"""Lanes of a float32 vector."""
+DOUBLES = BYTES // 8
+"""Lanes of a float64 vector."""
 SHORT = 16
 """Lanes for a loop along one row, which may be short."""
 WIDE = 64

@@ -135,15 +135,17 @@ def roundoff(terms: int) -> float:
 
 
 @piece
-def _fold_gap(p: float, so_far: Any, gap: Any) -> Any:
+def _fold_gap(p: Norm, so_far: Any, gap: Any) -> Any:
     """`fold`, less missing values: `max` drops a NaN on its left."""
+    if p is None:
+        return fold(None, so_far, gap)
     if p == np.inf:
         return max(abs(gap), so_far)
     return max(gap * gap if p == 2 else abs(gap), 0) + so_far
 
 
 @piece
-def _five_norms(p: float, tile: Array, scaled: Array, unit: int) -> Any:
+def _five_folds(p: Norm, tile: Array, scaled: Array, unit: int) -> Any:
     s0 = s1 = s2 = s3 = s4 = full(tile, 0)
     for k in range(scaled.shape[1]):
         values = load(tile, (k, 0))
@@ -156,19 +158,25 @@ def _five_norms(p: float, tile: Array, scaled: Array, unit: int) -> Any:
 
 
 @piece
+def five_norms(p: Norm, tile: Array, points: Array, first: int) -> Any:
+    """The `fold` of the gaps between each column of `tile` and five `points` from `first`."""
+    # With constants, each norm gets a loop of its own.
+    if p is None:
+        return _five_folds(None, tile, points, first)
+    if p == 1:
+        return _five_folds(1.0, tile, points, first)
+    if p == 2:
+        return _five_folds(2.0, tile, points, first)
+    return _five_folds(np.inf, tile, points, first)
+
+
+@piece
 def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
     tile, scores, lows, scaled = scratch.tile, scratch.scores, scratch.lows, book.scaled
     units, features = book.weight.shape
     best = full(tile, np.inf)
     for group in range(len(lows)):
-        # With constants, each norm gets a loop of its own.
-        if p == 1:
-            five = _five_norms(1.0, tile, scaled, 5 * group)
-        elif p == 2:
-            five = _five_norms(2.0, tile, scaled, 5 * group)
-        else:
-            five = _five_norms(np.inf, tile, scaled, 5 * group)
-        best = _keep(five, group, scores, lows, best)
+        best = _keep(five_norms(p, tile, scaled, 5 * group), group, scores, lows, best)
     for unit in range(units, len(scores)):
         store(scores, (unit, 0), full(tile, np.inf))
     size = poison = full(tile, 0)
@@ -212,7 +220,7 @@ def _short_list(limit: Any, scratch: Scratch) -> tuple[int, int]:
 
 
 @piece
-def _copy_row(rows: Array, lane: int, masked: bool, copy: Array) -> bool:
+def copy_row(rows: Array, lane: int, masked: bool, copy: Array) -> bool:
     """Returns whether the row has a winner: it has a value, and no inf and no unmasked NaN."""
     finite = missing = 0
     for k in range(rows.shape[1]):
@@ -227,7 +235,7 @@ def _second_look(rows: Array, lane: int, book: Codebook, scratch: Scratch, group
     """Measure a row's candidates and correct its winner. Returns how many there were."""
     weight, scores, limit, row = book.weight, scratch.scores, scratch.limits[lane], scratch.row
     winner, best, looks = -1, np.inf, 0
-    for index in range(groups if _copy_row(rows, lane, book.masked, row) else 0):
+    for index in range(groups if copy_row(rows, lane, book.masked, row) else 0):
         group = scratch.near[index]
         if scratch.lows[group, lane] > limit:
             continue

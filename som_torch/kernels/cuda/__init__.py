@@ -12,16 +12,26 @@ import triton
 from som_torch.kernels.cuda.online import scan
 from som_torch.kernels.cuda.patches import patch_codes, patch_counts
 from som_torch.kernels.cuda.search import nearest
-from som_torch.kernels.reference import combine, directions, project, pull, unit_totals
+from som_torch.kernels.reference import (
+    combine,
+    directions,
+    distances,
+    project,
+    pull,
+    ranks,
+    unit_totals,
+)
 
 __all__ = [
     "combine",
     "directions",
+    "distances",
     "nearest",
     "patch_codes",
     "patch_counts",
     "project",
     "pull",
+    "ranks",
     "scan",
     "unit_totals",
 ]

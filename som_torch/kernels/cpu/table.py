@@ -1,0 +1,99 @@
+"""The distances to all units, and the nearest few, by float64 differences."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from som_torch.kernels import reference
+from som_torch.kernels.cpu.codebook import Norm, as_norm, unfolded
+from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
+from som_torch.kernels.cpu.simd import DOUBLES, aligned, store
+from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
+from som_torch.kernels.cpu.tiles import copy_row, five_norms
+
+# Rows that pass over each block of units while it is in the cache.
+ROWS = 20
+# Insertion takes up to units x k steps a row; past this, the reference's sort is faster.
+MOST_RANKS = 64
+
+
+@allocating_piece
+def _blocks(weight: Array) -> tuple[Array, float]:
+    """``(blocks, features, DOUBLES)`` units, and the power of two that keeps squares in range."""
+    units, features = weight.shape
+    count, peak = -(-units // DOUBLES), 0.0
+    for unit in range(units if weight.itemsize == 8 else 0):
+        for k in range(features):
+            peak = max(peak, abs(weight[unit, k]))
+    scale = math.ldexp(1.0, max(-1000, min(1000, -math.frexp(peak)[1])))
+    blocks = aligned(count * features, DOUBLES, np.float64).reshape(count, features, DOUBLES)
+    for unit in range(count * DOUBLES):
+        for k in range(features):
+            blocks[unit // DOUBLES, k, unit % DOUBLES] = weight[min(unit, units - 1), k] * scale
+    return blocks, scale
+
+
+@piece
+def _rank(sizes: Array, ranks: Array) -> None:
+    """Fill `ranks` after its first, the winner, with the units of least size."""
+    count, worst = 1, np.inf
+    for unit in range(len(sizes)):
+        if (sizes[unit] < worst or count < len(ranks)) and unit != ranks[0]:
+            place = min(count, len(ranks) - 1)
+            while place > 1 and sizes[unit] < sizes[ranks[place - 1]]:
+                ranks[place] = ranks[place - 1]
+                place -= 1
+            ranks[place], count = unit, min(count + 1, len(ranks))
+            worst = sizes[ranks[count - 1]]
+
+
+@allocating_piece
+def _measure_rows(start: int, stop: int, x: Array, book: Any, p: Norm, out: Any) -> None:
+    (blocks, scale, units, masked), (table, ranks) = book, out
+    rows, usable = np.zeros((ROWS, x.shape[1])), np.empty(ROWS, np.bool_)
+    sizes = aligned(ROWS, len(blocks) * DOUBLES, np.float64)
+    for first in range(start, stop, ROWS):
+        count = min(ROWS, stop - first)
+        for row in range(count):
+            usable[row] = copy_row(x, first + row, masked, rows[row:])
+            for k in range(x.shape[1]):
+                rows[row, k] *= scale
+        for block in range(len(blocks)):
+            for row in range(0, count, 5):
+                five = five_norms(p, blocks[block], rows, row)
+                for index in range(5):
+                    store(sizes, (row + index, block * DOUBLES), five[index])
+        for row in range(count):
+            if len(ranks):
+                _rank(sizes[row, :units], ranks[first + row])
+                continue
+            gain = 1 / scale if usable[row] else np.nan
+            for unit in range(units):
+                table[first + row, unit] = unfolded(p, sizes[row, unit]) * gain
+
+
+@kernel
+def _measure(team: Team, x: Array, weight: Array, p: Norm, masked: bool, out: Any) -> None:
+    blocks, scale = _blocks(weight)
+    parts = divide(team, len(x), 2.0 * len(weight) * (x.shape[1] + 16), 5)
+    run_parts(_measure_rows, parts, (x, (blocks, scale, len(weight), masked), p, out))
+
+
+def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
+    rows = as_array(x)
+    out = np.empty((len(x), len(weight)), rows.dtype), np.empty((0, 0), np.int64)
+    _measure(current_team(), rows, as_array(weight), as_norm(p, masked), masked, out)
+    return torch.from_numpy(out[0])
+
+
+def ranks(x: Tensor, weight: Tensor, p: float, masked: bool, winners: Tensor, k: int) -> Tensor:
+    if k > MOST_RANKS:
+        return reference.ranks(x, weight, p, masked, winners, k)
+    rows, result = as_array(x), winners[:, None].repeat(1, k)
+    if k > 1:
+        out = np.empty((0, 0), rows.dtype), as_array(result)
+        _measure(current_team(), rows, as_array(weight), as_norm(p, masked), masked, out)
+    return result
