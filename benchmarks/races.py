@@ -73,7 +73,13 @@ def searches(weight: Tensor, side: int) -> dict[str, Callable[[Tensor], Any]]:
         "matrix product": chunked(lambda x: torch.addmm(halves, x, weight.T, alpha=-1)),
         "fastersom": peer.predict,
     }
-    if not weight.is_cuda:
+    if weight.is_cuda:
+        from flash_kmeans.assign_euclid_triton import euclid_assign_triton
+
+        found["flash-kmeans"] = lambda x: euclid_assign_triton(
+            x[None], weight[None], x.square().sum(1)[None], c_sq=2 * halves[None]
+        )[0]
+    else:
         import faiss
 
         index = faiss.IndexFlatL2(weight.shape[1])
