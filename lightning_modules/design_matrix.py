@@ -119,6 +119,9 @@ class DesignMatrix:
         Pooled features are so strongly correlated that plain L-BFGS stalls without this.
         """
         gains = 1 / (1 + stiffness * self.variances)
-        rest = gains[:, -1:]
+        # With every axis at hand there is no rest. Otherwise the gains may only be so far apart,
+        # or the difference below would round to a direction that leads uphill.
+        rest = gains[:, -1:] * (len(self.axes) <= self.features)
+        gains = gains.maximum(rest * 1e-5)
         along = kernels.project(self.axes, vectors)
         return kernels.combine(self.axes, along * (gains - rest)) + rest * vectors

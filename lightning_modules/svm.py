@@ -1,6 +1,7 @@
 """The linear SVM."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -137,6 +138,11 @@ class LinearSVM(ScoredClassifier):
         for self.iterations, latest in enumerate(itertools.islice(path, self.max_iterations), 1):  # noqa: B020
             if latest.gap <= self.tolerance:
                 break
+            if math.isnan(latest.gap):
+                raise ValueError(
+                    f"the SVM with C={C:g} left the range of float32; standardize the features "
+                    "or lower C"
+                )
         else:
             warnings.warn(
                 f"the SVM with C={C:g} stopped after max_iterations={self.max_iterations}, up to "

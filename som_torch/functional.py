@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from som_torch import kernels
 from som_torch.grid import Grid, Lattice
 from som_torch.kernels import reference
-from som_torch.kernels.reference import block_rows, directions, usable_rows, widest
+from som_torch.kernels.reference import block_rows, directions, power_of_two, usable_rows, widest
 from som_torch.neighborhood import Profile
 
 
@@ -151,8 +151,15 @@ def scan(
 
     Works in the dtype of `weight`. Returns the new weights, and each step's winner and distance.
     """
+    scale: Tensor | None = None
+    if samples.dtype == torch.float64 and samples.numel():
+        # Only such data can leave the range of its own squares. A power of two scales exactly.
+        scale = power_of_two(weight.abs().amax().maximum(samples.nan_to_num().abs().amax()))
+        weight, samples = (weight * scale).to(weight.dtype), samples * scale
     inputs = [tensor.to(weight) for tensor in (samples, lr, sigma, grid.positions(weight.device))]
     weight, winners, norms = kernels.scan(
         weight, *inputs, grid.period, list(profile), distance.p, distance.angular
     )
+    if scale is not None:
+        weight, norms = weight / scale, norms if distance.angular else norms / scale
     return weight, winners, reported(norms, distance)

@@ -142,8 +142,8 @@ class SOM(FullPrecision):
     def _code_parameter(self) -> float:
         return self.threshold if self.output == "threshold" else self.temperature
 
-    def _weight_for_backward(self) -> Tensor:
-        """A compiled backward pass would read `weight` itself, after the update has moved it."""
+    def _steady_weight(self) -> Tensor:
+        """Compiled code may put off reading `weight` itself until the update has moved it."""
         moves = self.learning and torch.compiler.is_compiling()
         return kernels.snapshot(self.weight.detach()) if moves else self.weight
 
@@ -171,9 +171,9 @@ class SOM(FullPrecision):
             if self.learning:
                 totals = functional.unit_totals(rows, winners, None, self.units, metric.masked)
         if self.output == "prototype":
-            result = encodings.prototypes(rows, weight, winners)
+            result = encodings.prototypes(rows, self._steady_weight(), winners)
         elif self.output != "winner":
-            weight = self._weight_for_backward()
+            weight = self._steady_weight()
             result = encodings.codes(self.output, rows, weight, metric, self._code_parameter)
         return _shaped_like(x, result), totals
 
@@ -365,7 +365,7 @@ class SOM(FullPrecision):
         """The mean squared difference between `x` and its prototypes, differentiable in `x`."""
         rows, metric = self._rows(x), self._metric
         winners = functional.nearest(rows, self.weight, metric, measured=False)[0]
-        chosen = self._weight_for_backward().detach()[winners]
+        chosen = self._steady_weight().detach()[winners]
         if not metric.masked:
             return (rows - chosen).square().mean()
         return (torch.where(rows.isnan(), chosen, rows) - chosen).square().sum() / (

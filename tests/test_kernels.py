@@ -105,6 +105,12 @@ def test_float64_beyond_the_range_of_its_squares(device):
     for scale in (2.0**700, 2.0**-700):
         winners = kernels.nearest(*moved(device, x * scale, weight * scale), 2, False, False)[0]
         assert winners.tolist() == true_distances(x, weight).argmin(1).tolist()
+        rule = torch.full((20,), 0.3), torch.ones(20), Grid((9,)), NEIGHBORHOODS["gaussian"]
+        plain, scaled = (
+            functional.scan(*moved(device, weight[None] * s, x[None] * s, *rule))
+            for s in (1, scale)
+        )
+        assert torch.equal(plain[0] * scale, scaled[0]) and torch.equal(plain[2] * scale, scaled[2])
 
 
 @given(

@@ -65,6 +65,13 @@ def test_codes_are_the_same_with_gradients_and_in_blocks(output, distance, monke
     assert x.grad.isfinite().all() and x.grad.any() and not x.grad[7].any()
 
 
+def test_one_far_unit_spoils_neither_distances_nor_ranks():
+    som, x = SOM1d(1, 70, output="distance").eval(), torch.tensor([[30.25]], requires_grad=True)
+    som.weight.copy_(torch.arange(70.0)[:, None])[0] = 1e9
+    torch.testing.assert_close(som(x), (x - som.weight.T).abs())
+    assert som.top_k(x, 70)[0].tolist() == som(x)[0].argsort().tolist()
+
+
 def test_a_row_on_a_prototype_has_a_finite_gradient():
     som = SOM1d(3, 4, output="distance").eval()
     x = som.weight.clone().requires_grad_()
@@ -166,7 +173,9 @@ def test_fit_works_after_inference_mode():
 )
 def test_compile_in_one_graph(output, backend):
     torch.compiler.reset()
-    model = nn.Sequential(nn.Linear(3, 4), SOM2d(4, (3, 3), output=output))
+    som = SOM2d(4, (3, 3), output=output)
+    # The last layer gives the compiler something to fuse the map's output into.
+    model = nn.Sequential(nn.Linear(3, 4), som, nn.Identity() if output == "winner" else nn.SiLU())
     eager, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, backend=backend)
     for rows in (5, 9):
         x = torch.rand(rows, 3)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_wine
 from sklearn.svm import LinearSVC
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -52,6 +52,17 @@ def test_the_hinge_converges_on_few_separable_rows(rows, width, C):
     peer = LinearSVC(C=C, loss="hinge", tol=1e-6, max_iter=100_000, random_state=0).fit(x, y)
     ours = objective(svm.linear.weight.detach(), svm.linear.bias.detach(), x, y, C, "hinge")
     assert ours <= objective(peer.coef_, peer.intercept_, x, y, C, "hinge") * 1.001
+
+
+@pytest.mark.filterwarnings("error:.*max_iterations")
+@pytest.mark.parametrize("C", [10, 1000])
+def test_raw_features_of_very_different_scales(C):
+    x, y = map(torch.as_tensor, load_wine(return_X_y=True))
+    fit(svm := LinearSVM(13, 3, C), x.float(), y)
+    peer = LinearSVC(C=C, dual=False, tol=1e-10, max_iter=10_000).fit(x, y)
+    rule = x, y, C, "squared_hinge"
+    ours = objective(svm.linear.weight.detach(), svm.linear.bias.detach(), *rule)
+    assert ours <= objective(peer.coef_, peer.intercept_, *rule) * 1.001
 
 
 def test_standardizing_makes_scale_offset_and_half_precision_irrelevant():

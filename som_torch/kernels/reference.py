@@ -1,7 +1,7 @@
 """Every operation in plain torch: the specification, and the back end for any other device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -130,7 +130,9 @@ def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
     usable = usable_rows(x, masked)[:, None]
     present, wide = x.isfinite() & usable, widest(x.device)
     # Centering also gives autograd its own copy, which a later update cannot touch.
-    center = weight[:1].to(wide)
+    first, middle, last = weight[0], weight[len(weight) // 2], weight[-1]
+    # Their median, which one far unit cannot drag away from the rest.
+    center = first.minimum(last).maximum(first.maximum(last).minimum(middle)).to(wide)[None]
     rows, units = torch.where(present, x - center, 0), weight - center
     mask, spoiled = present.to(wide), torch.where(usable, 0.0, math.nan)
     if p == 2:
@@ -160,11 +162,20 @@ def _by_differences(x: Tensor, weight: Tensor, mask: Tensor, p: float) -> Tensor
     return gaps.sum(-1) if p == 1 else gaps.amax(-1)
 
 
-def ranks(x: Tensor, weight: Tensor, p: float, masked: bool, winners: Tensor, k: int) -> Tensor:
+def ranks(
+    x: Tensor,
+    weight: Tensor,
+    p: float,
+    masked: bool,
+    winners: Tensor,
+    k: int,
+    measure: Callable[..., Tensor] = distances,
+) -> Tensor:
     """``(rows, k)``: each row's winner, then the next nearest units in order."""
     step, found = block_rows(4 * len(weight), weight), []
+    units = weight.to(widest(x.device))
     for rows, best in zip(x.split(step), winners.split(step), strict=True):
-        table = distances(rows.to(widest(x.device)), weight, p, masked)
+        table = measure(rows.to(units.dtype), units, p, masked)
         found.append(table.scatter_(1, best[:, None], -1.0).topk(k, largest=False).indices)
     return torch.cat(found)
 

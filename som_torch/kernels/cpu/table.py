@@ -16,7 +16,7 @@ from som_torch.kernels.cpu.tiles import copy_row, five_norms
 
 # Rows that pass over each block of units while it is in the cache.
 ROWS = 20
-# Insertion takes up to units x k steps a row; past this, the reference's sort is faster.
+# Insertion takes up to units x k steps a row; past this, torch's sort is faster.
 MOST_RANKS = 64
 
 
@@ -91,7 +91,7 @@ def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
 
 def ranks(x: Tensor, weight: Tensor, p: float, masked: bool, winners: Tensor, k: int) -> Tensor:
     if k > MOST_RANKS:
-        return reference.ranks(x, weight, p, masked, winners, k)
+        return reference.ranks(x, weight, p, masked, winners, k, distances)
     rows, result = as_array(x), winners[:, None].repeat(1, k)
     if k > 1:
         out = np.empty((0, 0), rows.dtype), as_array(result)
