@@ -96,7 +96,7 @@ def table(titles: list[str], columns: list[Work]) -> None:
     print()
     print_row(["", *titles], header=True)
     for row in zip(*columns, strict=True):
-        times = [race({"som_torch": work}, budget=0.1)["som_torch"][0] for _, work in row]
+        times = [race({"som_torch": work}, budget=0.5)["som_torch"][0] for _, work in row]
         print_row([row[0][0], *map(duration, times)])
 
 

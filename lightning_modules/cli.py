@@ -1,6 +1,7 @@
 """What the commands share. Imports nothing slow."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,11 @@ _PACKAGE = Path(__file__).resolve().parent
 CONFIG_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf")
 
 USER_ERRORS = ValueError, TypeError, OSError, OmegaConfBaseException
+
+
+def collect_less_often() -> None:
+    """Imports and compiling make millions of lasting objects, which every collection rescans."""
+    gc.set_threshold(100_000)
 
 
 @contextlib.contextmanager

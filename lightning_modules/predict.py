@@ -6,7 +6,7 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_modules.cli import CONFIG_DIR, one_message
+from lightning_modules.cli import CONFIG_DIR, collect_less_often, one_message
 from lightning_modules.files import atomic, write_csv
 
 
@@ -76,4 +76,5 @@ def main(config: DictConfig) -> None:
 
 
 if __name__ == "__main__":
+    collect_less_often()
     main()

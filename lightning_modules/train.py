@@ -1,6 +1,7 @@
 """The training command: ``python -m lightning_modules.train +exp=cifar``."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from lightning_modules import run_folder, sweep, tables
-from lightning_modules.cli import CONFIG_DIR, USER_ERRORS, one_message
+from lightning_modules.cli import CONFIG_DIR, USER_ERRORS, collect_less_often, one_message
 from lightning_modules.files import write_text
 
 
@@ -52,6 +53,7 @@ def _sweep_job(config: DictConfig, folder: Path, overrides: list[str]) -> float:
         return 0.0  # the worst score; NaN would end an Optuna search
     finally:
         sweep.write_summary(root)
+        gc.collect()  # the trainer's cycles hold this job's data
 
 
 @hydra.main(config_path=CONFIG_DIR, config_name="config", version_base="1.3")
@@ -70,4 +72,5 @@ def main(config: DictConfig) -> float:
 
 
 if __name__ == "__main__":
+    collect_less_often()
     main()
