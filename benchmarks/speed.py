@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def load_images(path: Path | None) -> tuple[Tensor, Tensor]:
     """All 60,000 images of CIFAR-10, or as many smooth random ones."""
     if path is None:
         coarse = torch.rand(60_000, 3, 8, 8)
-        images = torch.nn.functional.interpolate(coarse, 32, mode="bilinear").mul_(255).byte()
+        images = F.interpolate(coarse, 32, mode="bilinear").mul_(255).byte()
         return images, coarse.flatten(1)[:, :10].argmax(1)
     arrays = np.load(path)
     images, labels = (
@@ -36,12 +37,11 @@ def product_rate(device: torch.device) -> float:
     """The best float32 FLOP/s of any BLAS at hand: none of them suits every processor."""
     side = 8192 if device.type == "cuda" else 2048
     a = torch.rand(side, side, device=device)
-    pairs = [(a, a.clone())]
+    b = a.clone()
+    ways = [functools.partial(F.linear, a, b)]
     if not a.is_cuda:
-        pairs.append((a.to_mkldnn(), a.to_mkldnn()))
-    ways = [functools.partial(torch.nn.functional.linear, *pair) for pair in pairs]
-    if not a.is_cuda:
-        ways.append(functools.partial(np.matmul, a.numpy(), a.numpy().copy()))
+        ways.append(functools.partial(F.linear, a.to_mkldnn(), b.to_mkldnn()))
+        ways.append(functools.partial(np.matmul, a.numpy(), b.numpy()))
     # One after the other, because each library's threads go on spinning after a call.
     return 2 * side**3 / min(race({"": way}, budget=1.5)[""][0] for way in ways)
 

@@ -129,10 +129,10 @@ def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
     """``(rows, units)`` p-norms, taken in float64 and differentiable in `x`; NaN if unusable."""
     usable = usable_rows(x, masked)[:, None]
     present, wide = x.isfinite() & usable, widest(x.device)
-    # Centering also gives autograd its own copy, which a later update cannot touch.
+    # The median of three units, which one far unit cannot drag away from the rest.
     first, middle, last = weight[0], weight[len(weight) // 2], weight[-1]
-    # Their median, which one far unit cannot drag away from the rest.
     center = first.minimum(last).maximum(first.maximum(last).minimum(middle)).to(wide)[None]
+    # Centering also gives autograd its own copy, which a later update cannot touch.
     rows, units = torch.where(present, x - center, 0), weight - center
     mask, spoiled = present.to(wide), torch.where(usable, 0.0, math.nan)
     if p == 2:

@@ -97,6 +97,13 @@ def _fold_present(p: Norm, so_far: Any, gap: Any) -> Any:
     return fold(p, so_far, gap if p is None else where(gap == gap, gap, 0))
 
 
+@piece
+def power_of_two(peak: float, like: Array) -> float:
+    """The one that brings `peak` near 1, within the range of the type of `like`."""
+    most = 120 if like.itemsize == 4 else 1000
+    return math.ldexp(1.0, max(-most, min(most, -math.frexp(peak)[1])))
+
+
 @allocating_piece
 def _frame(weight: Array) -> tuple[Any, Array]:
     """The scale and the shift. Any would be right, so a few scattered units decide them."""
@@ -110,8 +117,7 @@ def _frame(weight: Array) -> tuple[Any, Array]:
     peak = 0.0
     for unit in (0, units // 2, units - 1):
         peak = max(peak, measure(weight, unit, shift.reshape(1, features), 0, 1.0, np.inf))
-    most = 120 if weight.itemsize == 4 else 1000
-    scale = weight.dtype.type(math.ldexp(1.0, max(-most, min(most, -math.frexp(peak)[1]))))
+    scale = weight.dtype.type(power_of_two(peak, weight))
     for k in range(features):
         shift[k] *= scale
     return scale, shift

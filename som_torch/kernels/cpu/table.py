@@ -1,6 +1,5 @@
 """The distances to all units, and the nearest few, by float64 differences."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from som_torch.kernels import reference
-from som_torch.kernels.cpu.codebook import Norm, as_norm, unfolded
+from som_torch.kernels.cpu.codebook import Norm, as_norm, power_of_two, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.simd import DOUBLES, aligned, store
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
@@ -28,7 +27,7 @@ def _blocks(weight: Array) -> tuple[Array, float]:
     for unit in range(units if weight.itemsize == 8 else 0):
         for k in range(features):
             peak = max(peak, abs(weight[unit, k]))
-    scale = math.ldexp(1.0, max(-1000, min(1000, -math.frexp(peak)[1])))
+    scale = power_of_two(peak, weight)
     blocks = aligned(count * features, DOUBLES, np.float64).reshape(count, features, DOUBLES)
     for unit in range(count * DOUBLES):
         for k in range(features):
