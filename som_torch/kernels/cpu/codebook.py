@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
+from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.simd import FEATURES, SHORT, full, load_doubles, lowest, total, where
 from som_torch.kernels.cpu.threads import Team, divide, run_parts
 
@@ -109,7 +110,7 @@ def _frame(weight: Array) -> tuple[Any, Array]:
     """The scale and the shift. Any would be right, so a few scattered units decide them."""
     units, features = weight.shape
     picks = min(units, 16)
-    shift = np.zeros(features, weight.dtype)
+    shift = zeros(features, weight.dtype)
     for pick in range(picks):
         unit = int(pick * 0.618 % 1 * units)
         for k in range(features):
@@ -152,8 +153,8 @@ def prepare(team: Team, weight: Array, p: Norm, masked: bool, precision: int) ->
     frame = scale, shift = _frame(weight)
     parts = divide(team, 0 if precision == EXACT else units, 8.0 * features, 1)
     padded = units + -units % 5
-    scaled = np.empty((padded if precision == FINE else 0, features), np.float32)
-    sizes = np.zeros(padded, np.float32)
+    scaled = empty((padded if precision == FINE else 0, features), np.float32)
+    sizes = zeros(padded, np.float32)
     run_parts(_scale_units, parts, (weight, frame, p, (scaled, sizes)))
     for unit in range(units, len(scaled)):
         for k in range(features):
@@ -164,7 +165,7 @@ def prepare(team: Team, weight: Array, p: Norm, masked: bool, precision: int) ->
         sizes[unit] = sizes[unit] / 2 if unit < units else np.inf
 
     # Any int16 is a number, so the padding may stay unwritten.
-    rounded = np.empty((padded if precision == COARSE else 0, features + features % 2), np.int16)
+    rounded = empty((padded if precision == COARSE else 0, features + features % 2), np.int16)
     if precision == COARSE:
         gain = np.float32(STEPS / math.sqrt(radius))
         run_parts(_round_units, parts, (weight, frame, gain, rounded))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
+from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.simd import (
     DOUBLES,
-    aligned,
     bits,
     exp,
     five_from,
@@ -110,8 +110,8 @@ def _step(unit: int, totals: Array, change: Any) -> None:
 def _pull_units(start: int, stop: int, units: Any, hits: Hits, rule: Any, change: Any) -> None:
     """Straight from the hits to the units at these coordinates."""
     width = len(hits.values) * DOUBLES
-    heights = aligned(TARGETS, len(hits.downs) + DOUBLES, np.float64)
-    sums = aligned(1, TARGETS * width, np.float64)[0]
+    heights = empty((TARGETS, len(hits.downs) + DOUBLES), np.float64)
+    sums = empty(TARGETS * width, np.float64)
     for first in range(start, stop, TARGETS):
         last = min(first + TARGETS, stop)
         targets, sources = (
@@ -128,21 +128,21 @@ def _pull_columns(start: int, stop: int, lattice: Any, hits: Hits, rule: Any, ch
     """Five columns at a time: along each row that has hits, and then between those rows."""
     rows, cols, site_units = lattice
     vectors, width, filled = len(hits.values), len(hits.values) * DOUBLES, len(hits.rows)
-    zeros = np.zeros(max(len(rows), len(cols), 5) + DOUBLES)
-    heights = aligned(TARGETS, len(zeros), np.float64)
-    along = aligned(1, 5 * width * filled, np.float64)[0]
-    sums = aligned(1, TARGETS * 5 * width, np.float64)[0]
+    origin = zeros(max(len(rows), len(cols), 5) + DOUBLES, np.float64)
+    heights = empty((TARGETS, len(origin)), np.float64)
+    along = empty(5 * width * filled, np.float64)
+    sums = empty(TARGETS * 5 * width, np.float64)
     for col in range(start, stop, 5):
         count = min(5, stop - col)
         for row in range(filled):
             first, last = hits.bounds[row], hits.bounds[row + 1]
-            sources = zeros[: last - first], hits.acrosses[first:last], first
+            sources = origin[: last - first], hits.acrosses[first:last], first
             out = along[row * DOUBLES :], width * filled, DOUBLES * filled
-            _spread((zeros[:count], cols[col:]), sources, hits.values, rule, heights, out)
+            _spread((origin[:count], cols[col:]), sources, hits.values, rule, heights, out)
         values = along[: count * width * filled].reshape(count * vectors, filled, DOUBLES)
         for first in range(0, len(rows), TARGETS):
-            targets, out = (rows[first : first + TARGETS], zeros), (sums, count * width, DOUBLES)
-            _spread(targets, (hits.rows, zeros, 0), values, rule, heights, out)
+            targets, out = (rows[first : first + TARGETS], origin), (sums, count * width, DOUBLES)
+            _spread(targets, (hits.rows, origin, 0), values, rule, heights, out)
             for index in range(len(targets[0]) * count):
                 unit = site_units[(first + index // count) * len(cols) + col + index % count]
                 if unit >= 0:
@@ -151,8 +151,8 @@ def _pull_columns(start: int, stop: int, lattice: Any, hits: Hits, rule: Any, ch
 
 @allocating_piece
 def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) -> Hits:
-    places = np.zeros((3, len(totals) + DOUBLES))
-    units, bounds = np.empty(len(totals), np.int64), np.empty(len(totals) + 1, np.int64)
+    places = zeros((3, len(totals) + DOUBLES), np.float64)
+    units, bounds = empty(len(totals), np.int64), empty(len(totals) + 1, np.int64)
     count = filled = 0
     for unit in range(len(totals)):
         for k in range(features, totals.shape[1]):
@@ -165,7 +165,7 @@ def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) ->
                 break
     bounds[filled] = count
     whole, rest = divmod(totals.shape[1], DOUBLES)
-    values = aligned((whole + 1) * count, DOUBLES, np.float64).reshape(whole + 1, count, DOUBLES)
+    values = empty((whole + 1, count, DOUBLES), np.float64)
     for hit in range(count):
         for vector in range(whole):
             store(values, (vector, hit, 0), load(totals, (units[hit], vector * DOUBLES)))
@@ -177,8 +177,9 @@ def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) ->
 @kernel
 def _pull(team: Team, totals: Array, lattice: Any, by_axes: bool, rule: Any, change: Any) -> bool:
     rows, cols, sites = lattice
-    downs, acrosses = np.empty(len(sites)), np.empty(len(sites))
-    site_units = np.full(len(rows) * len(cols), -1)
+    downs, acrosses = empty(len(sites), np.float64), empty(len(sites), np.float64)
+    site_units = empty(len(rows) * len(cols), np.int64)
+    site_units[:] = -1
     for unit, site in enumerate(sites):
         row, col = divmod(site, len(cols))
         downs[unit], acrosses[unit], site_units[site] = rows[row], cols[col], unit

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, fold_in_any_order, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
+from som_torch.kernels.cpu.memory import empty
 from som_torch.kernels.cpu.neighborhood import influence
 from som_torch.kernels.cpu.simd import (
     BYTES,
     LANES,
     WIDE,
-    aligned,
     bits,
     full,
     load,
@@ -131,7 +131,7 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
     _, units, features = weight.shape
     lanes = BYTES // weight.itemsize
     count = -(-units // lanes)
-    blocks = aligned(count * (features + 4), lanes, weight.dtype).reshape(count, -1, lanes)
+    blocks = empty((count, features + 4, lanes), weight.dtype)
     for unit in range(count * lanes):
         block, lane = divmod(unit, lanes)
         for k in range(features):
@@ -142,11 +142,11 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
         blocks[block, features + PENALTY, lane] = 0 if unit < units else np.inf
     # Float32 copies of a float64 map rule out most blocks. Their last line is the penalty.
     groups = -(-units // WIDE) if weight.itemsize == 8 and count > 2 and not rule[3] else 0
-    copies = aligned(groups * (features + 1), WIDE, np.float32).reshape(groups, features + 1, WIDE)
+    copies = empty((groups, features + 1, WIDE), np.float32)
     for unit in range(groups * WIDE):
         for k in range(features + 1):
             copies[unit // WIDE, k, unit % WIDE] = 0 if unit < units or k < features else np.inf
-    screen = copies, aligned(groups, WIDE, np.float32).reshape(groups * WIDE)
+    screen = copies, empty(groups * WIDE, np.float32)
 
     for index in range(start, stop):
         for unit in range(units):

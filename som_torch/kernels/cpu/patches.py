@@ -14,9 +14,9 @@ from torch import Tensor
 
 from som_torch.kernels.cpu.codebook import FINE, Codebook, first_precision, fold, prepare
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
+from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.simd import (
     LANES,
-    aligned,
     bits,
     exp,
     five_from,
@@ -89,10 +89,10 @@ def _positions(patches: Patches) -> int:
 
 @allocating_piece
 def _scratch(patches: Patches) -> Any:
-    pixels = np.zeros(patches.pixels.shape[1] + LANES, np.float32)
-    cells = np.empty(_positions(patches) + LANES, np.int64)
-    tile = aligned(len(patches.offsets), LANES, np.float32)
-    projected = aligned(len(patches.projection), LANES, np.float32)
+    pixels = zeros(patches.pixels.shape[1] + LANES, np.float32)
+    cells = empty(_positions(patches) + LANES, np.int64)
+    tile = empty((len(patches.offsets), LANES), np.float32)
+    projected = empty((len(patches.projection), LANES), np.float32)
     return pixels, cells, tile, projected
 
 
@@ -166,7 +166,7 @@ def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: 
 def _count(team: Team, patches: Patches, weight: Array, counts: Array) -> None:
     parts = divide(team, len(counts), _positions(patches) * weight.size, 1)
     for precision in (first_precision(LANES, weight, None), FINE):
-        book, failed = prepare(team, weight, None, False, precision), np.zeros(1, np.bool_)
+        book, failed = prepare(team, weight, None, False, precision), zeros(1, np.bool_)
         run_parts(_count_images, parts, (patches, book, (counts, failed)))
         if not failed[0]:
             return
@@ -222,10 +222,10 @@ def _encode_images(
     pixels, cells, tile, projected = _scratch(patches)
     features = projected if len(projected) else tile
     # One spare vector a row keeps the rows from sharing a cache set.
-    products = aligned(LANES, len(unit_squares) + LANES, np.float32)
-    lanes = np.empty(LANES, np.int64)
-    squares = np.empty(LANES, np.float32)
-    spoiled = np.empty(out.shape[1], np.bool_)
+    products = empty((LANES, len(unit_squares) + LANES), np.float32)
+    lanes = empty(LANES, np.int64)
+    squares = empty(LANES, np.float32)
+    spoiled = empty(out.shape[1], np.bool_)
     for image in range(start, stop):
         out[image] = 0
         spoiled[:] = False

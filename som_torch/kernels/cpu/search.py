@@ -18,6 +18,7 @@ from som_torch.kernels.cpu.codebook import (
     unfolded,
 )
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
+from som_torch.kernels.cpu.memory import zeros
 from som_torch.kernels.cpu.simd import LANES, four_columns, prefetch, single, store
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 from som_torch.kernels.cpu.tiles import gives_up, new_scratch, search_tile
@@ -61,7 +62,7 @@ def _search_rows(start: int, stop: int, x: Array, book: Codebook, out: Any, fail
 def _nearest(team: Team, x: Array, weight: Array, p: Norm, masked: bool, out: Any) -> None:
     parts = divide(team, len(x), (len(weight) + 32.0) * (x.shape[1] + 4), LANES)
     for precision in (first_precision(len(x), weight, p), FINE):
-        book, failed = prepare(team, weight, p, masked, precision), np.zeros(1, np.bool_)
+        book, failed = prepare(team, weight, p, masked, precision), zeros(1, np.bool_)
         run_parts(_search_rows, parts, (x, book, out, failed))
         if not failed[0]:
             return
@@ -78,7 +79,7 @@ def nearest(
 
 @allocating_piece
 def _scale_rows(start: int, stop: int, x: Array, out: Array) -> None:
-    origin = np.zeros((1, x.shape[1]), x.dtype)
+    origin = zeros((1, x.shape[1]), x.dtype)
     for row in range(start, stop):
         scale, square = 1.0, measure(x, row, origin, 0, 1.0, None)
         if not 1e-200 < square < 1e200:

@@ -7,17 +7,17 @@ comparisons, `abs`, `min` and `max` work lane by lane, and a scalar operand fill
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.cpython.unsafe import numbers
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
-from som_torch.kernels.cpu.launch import Array, allocating_piece, intrinsic, piece
+from som_torch.kernels.cpu.launch import Array, intrinsic, piece
 
 trailing_zeros: Any = numbers.trailing_zeros
 
@@ -281,47 +281,36 @@ def _unary(emit_value: Callable[[Any, Any], Any], reduces: bool = False) -> Any:
     return apply
 
 
-def _lanewise(name: str) -> Any:
-    def emit(builder: Any, value: Any) -> Any:
-        result = _call(builder, name, value.type, value)
-        result.fastmath.clear()  # NaN must pass through
-        return result
-
-    return _unary(emit)
+def _lanewise(name: str, builder: Any, value: Any) -> Any:
+    result = _call(builder, name, value.type, value)
+    result.fastmath.clear()  # NaN must pass through
+    return result
 
 
-sqrt, _absolute = _lanewise("sqrt"), _lanewise("fabs")
+sqrt = _unary(partial(_lanewise, "sqrt"))
 lowest = _unary(lambda b, v: _call(b, "vector.reduce.fmin", v.type.element, v), reduces=True)
 total = _unary(
     lambda b, v: _call(b, "vector.reduce.fadd", v.type.element, v.type.element(0), v), reduces=True
 )
-
-
-@overload(abs)
-def _abs(value: Any) -> Any:
-    def lanewise(value: Any) -> Any:
-        return _absolute(value)
-
-    return lanewise if isinstance(value, Vector) else None
+type_callable(abs)(lambda _: lambda value: value if isinstance(value, Vector) else None)
+lower_builtin(abs, Vector)(lambda _, builder, __, values: _lanewise("fabs", builder, *values))
 
 
 def _binary(function: Any, emit_value: Callable[..., Any], compares: bool = False) -> None:
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
+    def result(left: Any, right: Any) -> Vector | None:
         vector = left if isinstance(left, Vector) else right
+        if not isinstance(vector, Vector):
+            return None
+        return Vector(types.boolean, vector.lanes) if compares else vector
 
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            first = _fill(context, builder, arguments[0], left, vector)
-            return emit_value(builder, first, _fill(context, builder, arguments[1], right, vector))
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = next(kind for kind in signature.args if isinstance(kind, Vector))
+        operands = zip(arguments, signature.args, strict=True)
+        return emit_value(builder, *(_fill(context, builder, *each, vector) for each in operands))
 
-        return (Vector(types.boolean, vector.lanes) if compares else vector)(left, right), emit
-
-    @overload(function, jit_options={"forceinline": True})
-    def _(left: Any, right: Any) -> Any:
-        def lanewise(left: Any, right: Any) -> Any:
-            return apply(left, right)
-
-        return lanewise if isinstance(left, Vector) or isinstance(right, Vector) else None
+    type_callable(function)(lambda _: result)
+    for kinds in ((Vector, Vector), (Vector, types.Any), (types.Any, Vector)):
+        lower_builtin(function, *kinds)(emit)
 
 
 _binary(operator.add, lambda b, x, y: b.fadd(x, y, flags=["contract"]))
@@ -378,11 +367,3 @@ def five_from(first: int, count: int) -> tuple[int, int, int, int, int]:
         min(first + 3, last),
         min(first + 4, last),
     )
-
-
-@allocating_piece
-def aligned(rows: int, cols: int, dtype: Any) -> Array:
-    """An empty array that starts on a cache line: a load that straddles two costs double."""
-    flat = np.empty(rows * cols + 16, dtype)
-    skip = (-np.int64(flat.ctypes.data) % 64) // flat.itemsize
-    return flat[skip : skip + rows * cols].reshape(rows, cols)

@@ -9,7 +9,8 @@ from torch import Tensor
 from som_torch.kernels import reference
 from som_torch.kernels.cpu.codebook import Norm, as_norm, power_of_two, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
-from som_torch.kernels.cpu.simd import DOUBLES, aligned, store
+from som_torch.kernels.cpu.memory import empty, zeros
+from som_torch.kernels.cpu.simd import DOUBLES, store
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 from som_torch.kernels.cpu.tiles import copy_row, five_norms
 
@@ -28,7 +29,7 @@ def _blocks(weight: Array) -> tuple[Array, float]:
         for k in range(features):
             peak = max(peak, abs(weight[unit, k]))
     scale = power_of_two(peak, weight)
-    blocks = aligned(count * features, DOUBLES, np.float64).reshape(count, features, DOUBLES)
+    blocks = empty((count, features, DOUBLES), np.float64)
     for unit in range(count * DOUBLES):
         for k in range(features):
             blocks[unit // DOUBLES, k, unit % DOUBLES] = weight[min(unit, units - 1), k] * scale
@@ -52,8 +53,8 @@ def _rank(sizes: Array, ranks: Array) -> None:
 @allocating_piece
 def _measure_rows(start: int, stop: int, x: Array, book: Any, p: Norm, out: Any) -> None:
     (blocks, scale, units, masked), (table, ranks) = book, out
-    rows, usable = np.zeros((ROWS, x.shape[1])), np.empty(ROWS, np.bool_)
-    sizes = aligned(ROWS, len(blocks) * DOUBLES, np.float64)
+    rows, usable = zeros((ROWS, x.shape[1]), np.float64), empty(ROWS, np.bool_)
+    sizes = empty((ROWS, len(blocks) * DOUBLES), np.float64)
     for first in range(start, stop, ROWS):
         count = min(ROWS, stop - first)
         for row in range(count):

@@ -21,9 +21,9 @@ from som_torch.kernels.cpu.codebook import (
     measure,
 )
 from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
+from som_torch.kernels.cpu.memory import empty
 from som_torch.kernels.cpu.simd import (
     LANES,
-    aligned,
     bits,
     five_products,
     full,
@@ -58,17 +58,17 @@ class Scratch(NamedTuple):
 @allocating_piece
 def new_scratch(book: Codebook) -> Scratch:
     features, units = len(book.shift), len(book.half_squares)
-    tile = aligned(features + 1, LANES, np.float32)
+    tile = empty((features + 1, LANES), np.float32)
     store(tile, (features, 0), full(tile, 0))
     return Scratch(
         tile,
-        aligned(book.pairs.shape[1], LANES, np.int32),
-        aligned(units, LANES, np.float32),
-        aligned(units // 5, LANES, np.float32),
-        np.empty(units // 5, np.int64),
-        np.empty((1, features), book.weight.dtype),
-        np.empty(LANES, np.float32),
-        np.empty(LANES, np.float32),
+        empty((book.pairs.shape[1], LANES), np.int32),
+        empty((units, LANES), np.float32),
+        empty((units // 5, LANES), np.float32),
+        empty(units // 5, np.int64),
+        empty((1, features), book.weight.dtype),
+        empty(LANES, np.float32),
+        empty(LANES, np.float32),
     )
 
 
