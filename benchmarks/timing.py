@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+# Seconds. A single short call would measure what the last contestant left behind: its code in the
+# caches, and its threads still spinning.
+TURN = 0.02
+
 
 def once(work: Callable[[], Any]) -> tuple[float, Any]:
     """Seconds and result of one call, with whatever it prints left out."""
@@ -35,9 +39,10 @@ def race(
         name: 0.0 if name == "som_torch" or best[name] < 3 * fastest_peer else best[name]
         for name in best
     }
-    for _ in range(200):
+    while min(spent.values()) < budget:
         for name, work in contestants.items():
-            if spent[name] < budget:
+            end = min(budget, spent[name] + TURN)
+            while spent[name] < end:
                 seconds, results[name] = once(work)
                 best[name] = min(best[name], seconds)
                 spent[name] += seconds

@@ -1,4 +1,4 @@
-"""The map's mathematics on tensors, over the kernels. Nothing here waits for the device."""
+"""The map's mathematics on tensors, over the kernels. It does not wait for the device."""
 
 import functools
 import math
@@ -52,13 +52,12 @@ def _alike(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return (x, weight) if x.dtype == weight.dtype else (x.double(), weight.double())
 
 
-def _constant(x: Tensor) -> Tensor:
-    return x.detach() if x.requires_grad else x
-
-
 def _points(x: Tensor, weight: Tensor, distance: Distance) -> tuple[Tensor, Tensor]:
     """The constants between which kernels take a p-norm."""
-    x, weight = _alike(_constant(x), _constant(weight))
+    if x.requires_grad or weight.requires_grad:
+        x, weight = x.detach(), weight.detach()
+    if not x.dtype == weight.dtype == torch.float32:
+        x, weight = _alike(x, weight)
     return (kernels.directions(x), kernels.directions(weight)) if distance.angular else (x, weight)
 
 
@@ -105,9 +104,13 @@ def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tens
     return reported(reference.distances(x, weight, distance.p, distance.masked), distance)
 
 
-def ranks(x: Tensor, weight: Tensor, distance: Distance, winners: Tensor, k: int) -> Tensor:
-    """``(rows, k)``: each row's winner, then the next nearest units in order."""
-    return kernels.ranks(*_points(x, weight, distance), distance.p, distance.masked, winners, k)
+def ranks(x: Tensor, weight: Tensor, distance: Distance, k: int) -> Tensor:
+    """The winners of all rows, then their second nearest units, and so on to the k-th, flat.
+
+    Raises `NoWinner` if a row has none, so this alone waits for the device.
+    """
+    x, weight = _points(x, weight, distance)
+    return kernels.ranks(x, weight, distance.p, distance.masked, k)
 
 
 def unit_totals(
@@ -117,7 +120,7 @@ def unit_totals(
 
     Totals add up over batches and processes.
     """
-    x = as_float(_constant(x))
+    x = as_float(x.detach() if x.requires_grad else x)
     if not masked:
         return kernels.unit_totals(x, winners, sample_weight, units)
     both = torch.cat([x.nan_to_num(), x.isfinite().to(x.dtype)], 1)

@@ -157,7 +157,7 @@ class SelfOrganizingMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the quantization error, so that higher is better."""
         x = self._table(X, reset=False)
-        gaps = self.som_._search(self.som_._rows(x.numpy()), measured=True)[1].cpu().double()
+        gaps = self.som_._gaps(self.som_._rows(x.numpy())).cpu().double()
         return -float(np.average(gaps, weights=self._weights(sample_weight, x)))
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from som_torch.checks import (
 from som_torch.distributed import active_group, all_gather, all_sum, from_first
 from som_torch.grid import Grid
 from som_torch.inputs import as_rows, as_sample_weight, as_tensor, column_names
-from som_torch.kernels.reference import widest
+from som_torch.kernels.reference import BLOCK_VALUES, NoWinner, widest
 from som_torch.neighborhood import NEIGHBORHOODS, ONLINE_ONLY
 from som_torch.precision import FullPrecision
 from som_torch.schedule import Schedule, Span, rates_at
@@ -135,8 +135,8 @@ class SOM(FullPrecision):
 
     @property
     def _metric(self) -> functional.Distance:
-        p, angular, _ = functional.DISTANCES[self.distance]
-        return functional.Distance(p, angular, self.missing == "mask")
+        metric = functional.DISTANCES[self.distance]
+        return functional.Distance(metric.p, masked=True) if self.missing == "mask" else metric
 
     @property
     def _code_parameter(self) -> float:
@@ -218,26 +218,37 @@ class SOM(FullPrecision):
             raise ValueError("x is empty: it has 0 rows")
         return rows
 
-    def _search(self, rows: Tensor, measured: bool = False) -> tuple[Tensor, Tensor]:
-        """The winners of `_rows`, and if `measured` the distances. Raises if a row has none."""
-        weight, metric = self.weight, self._metric
-        size = functional.search_rows(weight)
-        if rows.shape[0] <= size:
-            winners, gaps = functional.nearest(rows, weight, metric, measured)
-        else:
-            found = [
-                functional.nearest(part, weight, metric, measured) for part in rows.split(size)
-            ]
-            winners, gaps = map(torch.cat, zip(*found, strict=True))
-        if winners.numel() and winners.min().item() < 0:
-            check_finite("x", rows, allow_nan=metric.masked)
-            raise ValueError(f"row {int(winners.argmin())} of x has only NaN values")
-        return winners, gaps
+    def _ranks(self, rows: Tensor, k: int) -> Tensor:
+        """`functional.ranks`, in blocks."""
+        try:
+            if rows.numel() <= BLOCK_VALUES:
+                return functional.ranks(rows, self.weight, self._metric, k)
+            parts = rows.split(functional.search_rows(self.weight))
+            found = [functional.ranks(part, self.weight, self._metric, k) for part in parts]
+            return torch.cat([part.view(k, -1) for part in found], 1).flatten()
+        except NoWinner:
+            pass
+        self._refuse(rows)
+
+    def _gaps(self, rows: Tensor) -> Tensor:
+        """Each row's distance from its winner."""
+        parts = rows.split(functional.search_rows(self.weight))
+        found = [functional.nearest(part, self.weight, self._metric) for part in parts]
+        winners, gaps = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+        if len(winners) and winners.min().item() < 0:
+            self._refuse(rows)
+        return gaps
+
+    def _refuse(self, rows: Tensor) -> NoReturn:
+        """Name a row that has no winner."""
+        check_finite("x", rows, allow_nan=self._metric.masked)
+        empty = rows.isnan().all(1).nonzero()[0].item()
+        raise ValueError(f"row {empty} of x has only NaN values")
 
     def winners(self, x: Any) -> Tensor:
         """``(..., in_features)`` to the ``(...)`` indices of the nearest units. Never learns."""
         x = self._placed(x)
-        return _shaped_like(x, self._search(as_rows(x, self.in_features))[0])
+        return _shaped_like(x, self._ranks(as_rows(x, self.in_features), 1))
 
     def update(
         self,
@@ -258,7 +269,7 @@ class SOM(FullPrecision):
         if sigma is not None:
             rates[1].fill_(check_number("sigma", sigma))
         rows = self._rows(x)
-        winners = self._search(rows)[0]
+        winners = self._ranks(rows, 1)
         weights = as_sample_weight(sample_weight, len(rows))
         weights = None if weights is None else weights.to(widest(rows.device)).to(rows.device)
         totals = functional.unit_totals(rows, winners, weights, self.units, self._metric.masked)
@@ -374,8 +385,7 @@ class SOM(FullPrecision):
 
     def quantization_error(self, x: Any) -> Tensor:
         """The mean distance from a row to its winner."""
-        gaps = self._search(self._rows(x, needs_rows=True), measured=True)[1]
-        return gaps.mean().to(self.weight.dtype)
+        return self._gaps(self._rows(x, needs_rows=True)).mean().to(self.weight.dtype)
 
     def topographic_error(self, x: Any) -> Tensor:
         """The share of rows whose two nearest units do not touch, not even by a corner."""
@@ -387,9 +397,8 @@ class SOM(FullPrecision):
         if check_count("k", k) > self.units:
             raise ValueError(f"k must be at most the {self.units} units, got {k}")
         x = self._placed(x)
-        rows = as_rows(x, self.in_features)
-        ranks = functional.ranks(rows, self.weight, self._metric, self._search(rows)[0], k)
-        return _shaped_like(x, ranks)
+        ranks = self._ranks(as_rows(x, self.in_features), k)
+        return _shaped_like(x, ranks.view(k, len(ranks) // k).T.contiguous())
 
     def u_matrix(self) -> Tensor:
         """In the grid's shape, each unit's mean distance to the units that it touches."""

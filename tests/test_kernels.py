@@ -151,7 +151,7 @@ def test_all_distances_and_their_ranks(device, seed, rows, features, units, p, m
     table, k = true_distances(x, weight, p), 1 + seed % units
     arguments = moved(device, x, weight.to(dtype), p, masked)
     np.testing.assert_allclose(kernels.distances(*arguments).cpu(), table, rtol=1e-6, atol=1e-7)
-    ranks = kernels.ranks(*arguments, kernels.nearest(*arguments, False)[0], k).cpu().numpy()
+    ranks = kernels.ranks(*arguments, k).view(k, rows).T.cpu().numpy()
     assert all(len(set(row)) == k for row in ranks)
     np.testing.assert_allclose(np.take_along_axis(table, ranks, 1), np.sort(table)[:, :k])
 
@@ -286,7 +286,7 @@ def operations():
         "directions": (x,),
         "nearest": (x, weight, 2.0, False, True),
         "distances": (x, weight, 2.0, False),
-        "ranks": (x, weight, 2.0, False, torch.arange(9) % 6, 3),
+        "ranks": (x, weight, 2.0, False, 3),
         "unit_totals": (x, torch.arange(9) % 6, None, 6),
         "pull": (
             weight,

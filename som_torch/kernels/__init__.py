@@ -76,7 +76,7 @@ def is_plain(x: Tensor) -> bool:
         or type(x) is not Tensor
         or not x.is_cpu
         or torch.overrides.has_torch_function_unary(x)
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
 
@@ -97,10 +97,14 @@ def _operation(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
         torch.library.register_fake(f"som_torch::{name}", fake, lib=_library)
         operation = getattr(torch.ops.som_torch, name).default
 
+        @functools.cache
+        def on_cpu(forced: str | None) -> Any:
+            return getattr(pick_backend(_CPU), name)
+
         def call(first: Tensor, *rest: Any) -> Any:
             # The way through torch's dispatcher takes longer than a small search.
             if is_plain(first) and not torch.is_autocast_enabled("cpu"):
-                return getattr(pick_backend(_CPU), name)(first, *rest)
+                return on_cpu(_forced.get())(first, *rest)
             return operation(first, *rest)
 
         return call
@@ -127,9 +131,9 @@ def distances(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0]))
 
 
-@_operation("ranks(Tensor x, Tensor weight, float p, bool masked, Tensor winners, int k) -> Tensor")
+@_operation("ranks(Tensor x, Tensor weight, float p, bool masked, int k) -> Tensor")
 def ranks(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty((x.shape[0], rest[-1]), dtype=torch.int64)
+    return x.new_empty(rest[-1] * x.shape[0], dtype=torch.int64)
 
 
 @_operation("directions(Tensor x) -> Tensor")

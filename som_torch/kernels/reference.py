@@ -23,6 +23,11 @@ MIN_SIGMA = 1e-6
 """Stands for sigma 0, at which only the winner moves and the formula would be 0 / 0."""
 
 
+class NoWinner(ValueError):
+    def __str__(self) -> str:
+        return "a row of x is not finite, or has only NaN values"
+
+
 def obstacle(device: torch.device) -> str | None:
     """Why this back end cannot serve the device, if it cannot."""
     return None
@@ -167,17 +172,25 @@ def ranks(
     weight: Tensor,
     p: float,
     masked: bool,
-    winners: Tensor,
     k: int,
+    search: Callable[..., tuple[Tensor, Tensor]] = nearest,
     measure: Callable[..., Tensor] = distances,
 ) -> Tensor:
-    """``(rows, k)``: each row's winner, then the next nearest units in order."""
+    """The winners of all rows, then their second nearest units, and so on to the k-th, flat.
+
+    Raises `NoWinner` for an unusable row, so this alone waits for the device.
+    """
+    winners = search(x, weight, p, masked, False)[0]
+    if len(x) and winners.min() < 0:
+        raise NoWinner
+    if k == 1:
+        return winners
     step, found = block_rows(4 * len(weight), weight), []
     units = weight.to(widest(x.device))
     for rows, best in zip(x.split(step), winners.split(step), strict=True):
         table = measure(rows.to(units.dtype), units, p, masked)
         found.append(table.scatter_(1, best[:, None], -1.0).topk(k, largest=False).indices)
-    return torch.cat(found)
+    return torch.cat(found).T.flatten()
 
 
 def power_of_two(peak: Tensor) -> Tensor:

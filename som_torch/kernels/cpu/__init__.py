@@ -8,9 +8,9 @@ from som_torch.kernels.cpu.linear import combine, project, unit_totals
 from som_torch.kernels.cpu.neighborhood import pull
 from som_torch.kernels.cpu.online import scan
 from som_torch.kernels.cpu.patches import patch_codes, patch_counts
-from som_torch.kernels.cpu.search import directions, nearest
+from som_torch.kernels.cpu.search import directions, nearest, ranks
 from som_torch.kernels.cpu.simd import FEATURES
-from som_torch.kernels.cpu.table import distances, ranks
+from som_torch.kernels.cpu.table import distances
 
 __all__ = [
     "combine",

@@ -43,8 +43,8 @@ class Codebook(NamedTuple):
     """The units in that form and in float32, if `precision` is `FINE`."""
     pairs: Array
     """If it is `COARSE`, the same in int16, with the longest unit at `STEPS`."""
-    half_squares: Array
-    """Padded with inf to a multiple of five units. `scaled` repeats its last unit instead."""
+    starts: Array
+    """Half of each unit's square if `p` is None, or 0. Padded with inf to a multiple of five."""
     radius: float
     """The largest `fold` of a scaled unit."""
 
@@ -162,7 +162,7 @@ def prepare(team: Team, weight: Array, p: Norm, masked: bool, precision: int) ->
     radius = TINY
     for unit in range(len(sizes)):
         radius = max(radius, sizes[unit] + TINY if sizes[unit] < np.inf else np.inf)
-        sizes[unit] = sizes[unit] / 2 if unit < units else np.inf
+        sizes[unit] = np.inf if unit >= units else sizes[unit] / 2 if p is None else 0
 
     # Any int16 is a number, so the padding may stay unwritten.
     rounded = empty((padded if precision == COARSE else 0, features + features % 2), np.int16)

@@ -147,7 +147,7 @@ def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: 
     counts, failed = out
     pixels, cells, tile, projected = _scratch(patches)
     features = projected if len(projected) else tile
-    scratch, saved = new_scratch(book), 0
+    scratch, saved = new_scratch(book, 1), 0
     for image in range(start, stop):
         counts[image] = 0
         for first in range(0, _open_image(patches, image, pixels, cells), LANES):
@@ -159,7 +159,7 @@ def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: 
             saved += search_tile(features.T, book, scratch)
             for lane in range(LANES):
                 if cells[first + lane] >= 0:
-                    counts[image, cells[first + lane], int(scratch.winners[lane])] += 1
+                    counts[image, cells[first + lane], int(scratch.winners[0, lane])] += 1
 
 
 @kernel

@@ -324,6 +324,16 @@ _binary(min, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
 _binary(max, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 
+@intrinsic
+def least(_: Any, first: Any, second: Any) -> Any:
+    """`min`, but any result for NaN. LLVM makes ``a[i] = min(a[i], b)`` a slow masked store."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "minnum", arguments[0].type, *arguments)
+
+    return first(first, second), emit
+
+
 @piece
 def exp(x: Any) -> Any:
     """``e ** x`` for x <= 0, as a series for x / 64 squared six times. Below -40 it is 4e-18."""

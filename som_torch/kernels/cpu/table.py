@@ -1,4 +1,4 @@
-"""The distances to all units, and the nearest few, by float64 differences."""
+"""The distances to all units, by float64 differences."""
 
 from typing import Any
 
@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels import reference
 from som_torch.kernels.cpu.codebook import Norm, as_norm, power_of_two, unfolded
-from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
+from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel
 from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.simd import DOUBLES, store
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
@@ -16,8 +15,6 @@ from som_torch.kernels.cpu.tiles import copy_row, five_norms
 
 # Rows that pass over each block of units while it is in the cache.
 ROWS = 20
-# Insertion takes up to units x k steps a row; past this, torch's sort is faster.
-MOST_RANKS = 64
 
 
 @allocating_piece
@@ -36,23 +33,9 @@ def _blocks(weight: Array) -> tuple[Array, float]:
     return blocks, scale
 
 
-@piece
-def _rank(sizes: Array, ranks: Array) -> None:
-    """Fill `ranks` after its first, the winner, with the units of least size."""
-    count, worst = 1, np.inf
-    for unit in range(len(sizes)):
-        if (sizes[unit] < worst or count < len(ranks)) and unit != ranks[0]:
-            place = min(count, len(ranks) - 1)
-            while place > 1 and sizes[unit] < sizes[ranks[place - 1]]:
-                ranks[place] = ranks[place - 1]
-                place -= 1
-            ranks[place], count = unit, min(count + 1, len(ranks))
-            worst = sizes[ranks[count - 1]]
-
-
 @allocating_piece
-def _measure_rows(start: int, stop: int, x: Array, book: Any, p: Norm, out: Any) -> None:
-    (blocks, scale, units, masked), (table, ranks) = book, out
+def _measure_rows(start: int, stop: int, x: Array, book: Any, p: Norm, table: Array) -> None:
+    blocks, scale, units, masked = book
     rows, usable = zeros((ROWS, x.shape[1]), np.float64), empty(ROWS, np.bool_)
     sizes = empty((ROWS, len(blocks) * DOUBLES), np.float64)
     for first in range(start, stop, ROWS):
@@ -67,33 +50,20 @@ def _measure_rows(start: int, stop: int, x: Array, book: Any, p: Norm, out: Any)
                 for index in range(5):
                     store(sizes, (row + index, block * DOUBLES), five[index])
         for row in range(count):
-            if len(ranks):
-                _rank(sizes[row, :units], ranks[first + row])
-                continue
             gain = 1 / scale if usable[row] else np.nan
             for unit in range(units):
                 table[first + row, unit] = unfolded(p, sizes[row, unit]) * gain
 
 
 @kernel
-def _measure(team: Team, x: Array, weight: Array, p: Norm, masked: bool, out: Any) -> None:
+def _measure(team: Team, x: Array, weight: Array, p: Norm, masked: bool, table: Array) -> None:
     blocks, scale = _blocks(weight)
     parts = divide(team, len(x), 2.0 * len(weight) * (x.shape[1] + 16), 5)
-    run_parts(_measure_rows, parts, (x, (blocks, scale, len(weight), masked), p, out))
+    run_parts(_measure_rows, parts, (x, (blocks, scale, len(weight), masked), p, table))
 
 
 def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
     rows = as_array(x)
-    out = np.empty((len(x), len(weight)), rows.dtype), np.empty((0, 0), np.int64)
-    _measure(current_team(), rows, as_array(weight), as_norm(p, masked), masked, out)
-    return torch.from_numpy(out[0])
-
-
-def ranks(x: Tensor, weight: Tensor, p: float, masked: bool, winners: Tensor, k: int) -> Tensor:
-    if k > MOST_RANKS:
-        return reference.ranks(x, weight, p, masked, winners, k, distances)
-    rows, result = as_array(x), winners[:, None].repeat(1, k)
-    if k > 1:
-        out = np.empty((0, 0), rows.dtype), as_array(result)
-        _measure(current_team(), rows, as_array(weight), as_norm(p, masked), masked, out)
-    return result
+    table = np.empty((len(x), len(weight)), rows.dtype)
+    _measure(current_team(), rows, as_array(weight), as_norm(p, masked), masked, table)
+    return torch.from_numpy(table)

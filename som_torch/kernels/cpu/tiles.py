@@ -1,8 +1,12 @@
-"""The winners of one tile of rows: cheap scores for all units, then a look at the close ones.
+"""The nearest units for one tile of rows: cheap scores for all, then a look at the close ones.
 
 Scores come from centered, scaled copies and carry a known error. A row with only one unit within
 that error of its best score is settled. For any other row, those units are measured again by
 float64 differences of the original values.
+
+Storing every score would cost more than computing it. Units are instead laid out in groups of five,
+and dealt out in turn to a few classes, and only the least score of each group and class is kept. A
+unit can be close only if both its group and its class are.
 """
 
 import math
@@ -10,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from som_torch.grid import MAX_UNITS
 from som_torch.kernels.cpu.codebook import (
     COARSE,
     EXACT,
@@ -28,6 +33,7 @@ from som_torch.kernels.cpu.simd import (
     five_products,
     full,
     item,
+    least,
     load,
     paired,
     single,
@@ -44,31 +50,34 @@ class Scratch(NamedTuple):
     tile: Array
     """The caller's centered, scaled rows, one a column, over a line of zeros."""
     pairs: Array
-    scores: Array
-    lows: Array
-    """The least score in each group of five units."""
-    near: Array
-    """The groups that hold a candidate for any row."""
-    row: Array
-    """The row under a second look, in one piece."""
-    limits: Array
+    groups: Array
+    classes: Array
+    lowest: Array
+    """The least few of `classes`, in order."""
+    rows: Array
+    """The rows under a second look, each in one piece."""
+    sizes: Array
     winners: Array
+    """``(ranks, LANES)``, and `sizes` are the measures of those that had a second look."""
 
 
 @allocating_piece
-def new_scratch(book: Codebook) -> Scratch:
-    features, units = len(book.shift), len(book.half_squares)
+def new_scratch(book: Codebook, ranks: int) -> Scratch:
+    features, units = len(book.shift), len(book.starts)
     tile = empty((features + 1, LANES), np.float32)
     store(tile, (features, 0), full(tile, 0))
+    classes = 20
+    while classes < 4 * ranks:
+        classes *= 2
     return Scratch(
         tile,
         empty((book.pairs.shape[1], LANES), np.int32),
-        empty((units, LANES), np.float32),
         empty((units // 5, LANES), np.float32),
-        empty(units // 5, np.int64),
-        empty((1, features), book.weight.dtype),
-        empty(LANES, np.float32),
-        empty(LANES, np.float32),
+        empty((classes, LANES), np.float32),
+        empty((ranks, LANES), np.float32),
+        empty((LANES, features), book.weight.dtype),
+        empty((ranks, LANES), np.float64),
+        empty((ranks, LANES), np.float32),
     )
 
 
@@ -78,54 +87,73 @@ def _group(first: int) -> tuple[int, int, int, int, int]:
 
 
 @piece
-def _keep(five: Any, group: int, scores: Array, lows: Array, best: Any) -> Any:
-    for index in range(5):
-        store(scores, (5 * group + index, 0), five[index])
-    low = min(min(min(five[0], five[1]), min(five[2], five[3])), five[4])
-    store(lows, (group, 0), low)
-    return min(low, best)
+def _first_class(group: int, classes: Array) -> int:
+    return 5 * (group & (len(classes) // 5 - 1))
 
 
 @piece
-def _from_products(five: Any, step: Any, halves: Array, unit: int) -> Any:
+def _keep(five: Any, group: int, groups: Array, classes: Array) -> None:
+    first = _first_class(group, classes)
+    for index in range(5):
+        store(classes, (first + index, 0), least(five[index], load(classes, (first + index, 0))))
+    store(groups, (group, 0), min(min(min(five[0], five[1]), min(five[2], five[3])), five[4]))
+
+
+@piece
+def _added(five: Any, factor: Any, starts: Array, unit: int) -> Any:
     return (
-        item(halves, (unit,)) - single(five[0]) * step,
-        item(halves, (unit + 1,)) - single(five[1]) * step,
-        item(halves, (unit + 2,)) - single(five[2]) * step,
-        item(halves, (unit + 3,)) - single(five[3]) * step,
-        item(halves, (unit + 4,)) - single(five[4]) * step,
+        single(five[0]) * factor + item(starts, (unit,)),
+        single(five[1]) * factor + item(starts, (unit + 1,)),
+        single(five[2]) * factor + item(starts, (unit + 2,)),
+        single(five[3]) * factor + item(starts, (unit + 3,)),
+        single(five[4]) * factor + item(starts, (unit + 4,)),
     )
+
+
+@piece
+def _score_points(tile: Array, scaled: Array, starts: Array, groups: Array, classes: Array) -> None:
+    """In a plane or a space the rows fit in registers, and products overlap with minima."""
+    x, y, z, last = load(tile, (0, 0)), load(tile, (1, 0)), load(tile, (2, 0)), scaled.shape[1] - 1
+    for group in range(len(groups)):
+        low, first = full(tile, np.inf), _first_class(group, classes)
+        for index in range(5):
+            unit = 5 * group + index
+            score = item(starts, (unit,)) - x * item(scaled, (unit, 0))
+            score = score - y * item(scaled, (unit, 1)) - z * item(scaled, (unit, last))
+            store(classes, (first + index, 0), least(score, load(classes, (first + index, 0))))
+            low = min(low, score)
+        store(groups, (group, 0), low)
 
 
 @piece
 def _score_by_products(book: Codebook, scratch: Scratch) -> Any:
     """Score by ``|w|^2 / 2 - x.w``."""
-    tile, pairs, scores, lows = scratch.tile, scratch.pairs, scratch.scores, scratch.lows
-    features = len(book.shift)
+    tile, pairs, groups, classes = scratch.tile, scratch.pairs, scratch.groups, scratch.classes
+    features, starts = len(book.shift), book.starts
     even = odd = full(tile, TINY)
     for k in range(0, features, 2):
         even, odd = fold(None, even, load(tile, (k, 0))), fold(None, odd, load(tile, (k + 1, 0)))
     length = sqrt(even + odd)
     reach = length * math.sqrt(book.radius)
     error = (reach * 2 + book.radius) * roundoff(features) + TINY
-    best, halves = full(tile, np.inf), book.half_squares
     if book.precision == COARSE:
-        gain, step, rounded = STEPS / length, reach * (1 / STEPS**2), book.pairs
+        gain, step, rounded = STEPS / length, reach * (-1 / STEPS**2), book.pairs
         for k in range(len(pairs)):
             first, second = load(tile, (2 * k, 0)), load(tile, (2 * k + 1, 0))
             store(pairs, (k, 0), paired(first * gain, second * gain))
-        for group in range(len(lows)):
-            unit = 5 * group
-            sums = five_products(pairs, 0, rounded, _group(unit))
-            best = _keep(_from_products(sums, step, halves, unit), group, scores, lows, best)
+        for group in range(len(groups)):
+            sums = five_products(pairs, 0, rounded, _group(5 * group))
+            _keep(_added(sums, step, starts, 5 * group), group, groups, classes)
         # Each value is off by half a step, in the row and in the unit, for each of two scores.
-        return reach * (2.1 * math.sqrt(features) / STEPS) + error + best
+        return reach * (2.1 * math.sqrt(features) / STEPS) + error
     values, scaled = tile[:features], book.scaled
-    for group in range(len(lows)):
-        unit = 5 * group
-        products = five_products(values, 0, scaled, _group(unit))
-        best = _keep(_from_products(products, 1, halves, unit), group, scores, lows, best)
-    return error + best
+    if features in (2, 3):
+        _score_points(tile, scaled, starts, groups, classes)
+        return error
+    for group in range(len(groups)):
+        products = five_products(values, 0, scaled, _group(5 * group))
+        _keep(_added(products, -1, starts, 5 * group), group, groups, classes)
+    return error
 
 
 @piece
@@ -172,13 +200,10 @@ def five_norms(p: Norm, tile: Array, points: Array, first: int) -> Any:
 
 @piece
 def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
-    tile, scores, lows, scaled = scratch.tile, scratch.scores, scratch.lows, book.scaled
-    units, features = book.weight.shape
-    best = full(tile, np.inf)
-    for group in range(len(lows)):
-        best = _keep(five_norms(p, tile, scaled, 5 * group), group, scores, lows, best)
-    for unit in range(units, len(scores)):
-        store(scores, (unit, 0), full(tile, np.inf))
+    tile, groups, scaled, features = scratch.tile, scratch.groups, book.scaled, len(book.shift)
+    for group in range(len(groups)):
+        norms = five_norms(p, tile, scaled, 5 * group)
+        _keep(_added(norms, 1, book.starts, 5 * group), group, groups, scratch.classes)
     size = poison = full(tile, 0)
     for k in range(features):
         values = load(tile, (k, 0))
@@ -186,37 +211,42 @@ def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
         poison = values * 0 + poison
     error = (size + book.radius) * (4 * roundoff(1 if p == np.inf else features)) + TINY
     # An empty row scores 0 everywhere; the second look must see it even with a single unit.
-    return where(size == 0, np.inf, error + best if book.masked else error + best + poison)
+    return where(size == 0, np.inf, error if book.masked else error + poison)
 
 
 @piece
 def _score(p: Norm, book: Codebook, scratch: Scratch) -> Any:
-    """Fill in `scores` and `lows`. Returns the highest score that a winner can have."""
+    """Fill in `groups` and `classes`. Returns the highest score that a winner can have."""
+    classes, lowest = scratch.classes, scratch.lowest
+    for index in range(len(classes)):
+        store(classes, (index, 0), full(classes, np.inf))
     if p is None:
-        return _score_by_products(book, scratch)
-    return _score_by_differences(p, book, scratch)
+        error = _score_by_products(book, scratch)
+    else:
+        error = _score_by_differences(p, book, scratch)
+    last = full(lowest, np.inf)
+    for rank in range(len(lowest) - 1):
+        store(lowest, (rank, 0), last)
+    for index in range(len(classes)):
+        score = load(classes, (index, 0))
+        for rank in range(len(lowest) - 1):
+            held = load(lowest, (rank, 0))
+            store(lowest, (rank, 0), min(score, held))
+            score = max(score, held)
+        last = min(score, last)
+    return last + error
 
 
 @piece
-def _short_list(limit: Any, scratch: Scratch) -> tuple[int, int]:
-    """Name a winner for each lane. Returns the length of `near`, and the lanes in doubt as bits."""
-    scores, lows, near = scratch.scores, scratch.lows, scratch.near
-    count = 0
-    for group in range(len(lows)):
-        near[count] = group
-        count += bits(limit < load(lows, (group, 0))) != ALL_LANES
-    winner = candidates = full(scores, 0)
-    for index in range(count):
-        for offset in range(5):
-            unit = 5 * near[index] + offset
-            far = limit < load(scores, (unit, 0))
-            winner, candidates = (
-                where(far, winner, unit),
-                where(far, 0, full(scores, 1)) + candidates,
-            )
-    store(scratch.winners, (0,), winner)
-    store(scratch.limits, (0,), limit)
-    return count, ~bits(candidates == 1)
+def _only(lows: Array, limit: Any, period: int) -> Any:
+    """Which lanes have exactly one of `lows` within the limit, and its index modulo `period`."""
+    # Each one adds more than any index, so the sum also tells how many there were.
+    summed = full(lows, -len(lows))
+    for index in range(len(lows)):
+        summed = where(
+            limit < load(lows, (index, 0)), summed, summed + (len(lows) + index % period)
+        )
+    return bits(summed < len(lows)), summed
 
 
 @piece
@@ -231,39 +261,56 @@ def copy_row(rows: Array, lane: int, masked: bool, copy: Array) -> bool:
 
 
 @piece
-def _second_look(rows: Array, lane: int, book: Codebook, scratch: Scratch, groups: int) -> int:
-    """Measure a row's candidates and correct its winner. Returns how many there were."""
-    weight, scores, limit, row = book.weight, scratch.scores, scratch.limits[lane], scratch.row
-    winner, best, looks = -1, np.inf, 0
-    for index in range(groups if copy_row(rows, lane, book.masked, row) else 0):
-        group = scratch.near[index]
-        if scratch.lows[group, lane] > limit:
-            continue
-        for unit in range(5 * group, min(5 * group + 5, len(weight))):
-            if not scores[unit, lane] > limit:
-                size, looks = measure(row, 0, weight, unit, book.scale, book.p), looks + 1
-                if size < best or winner < 0:
-                    winner, best = unit, size
-    scratch.winners[lane] = winner
+def _look(lane: int, unit: int, book: Codebook, scratch: Scratch) -> None:
+    """Measure a unit, and put it in its place among a row's winners."""
+    sizes, winners = scratch.sizes, scratch.winners
+    size, place = measure(scratch.rows, lane, book.weight, unit, book.scale, book.p), len(sizes)
+    while place and (size < sizes[place - 1, lane] or winners[place - 1, lane] < 0):
+        if place < len(sizes):
+            sizes[place, lane], winners[place, lane] = (
+                sizes[place - 1, lane],
+                winners[place - 1, lane],
+            )
+        place -= 1
+    if place < len(sizes):
+        sizes[place, lane], winners[place, lane] = size, unit
+
+
+@piece
+def _second_look(rows: Array, doubts: int, limit: Any, book: Codebook, scratch: Scratch) -> int:
+    """Measure the close units of the rows whose bits are set. Returns how many there were."""
+    groups, classes, looks = scratch.groups, scratch.classes, 0
+    usable = 0
+    for lane in range(len(rows)):
+        if doubts >> lane & 1:
+            scratch.winners[:, lane] = -1
+            usable |= copy_row(rows, lane, book.masked, scratch.rows[lane:]) << lane
+    scored = book.precision != EXACT
+    for group in range(len(groups) if usable else 0):
+        near = usable & ~bits(limit < load(groups, (group, 0))) if scored else usable
+        for unit in range(5 * group, min(5 * group + 5, len(book.weight)) if near else 0):
+            index = _first_class(group, classes) + unit - 5 * group
+            lanes = near & ~bits(limit < load(classes, (index, 0))) if scored else near
+            while lanes:
+                _look(trailing_zeros(lanes), unit, book, scratch)
+                lanes, looks = lanes & (lanes - 1), looks + 1
     return looks
 
 
 @piece
 def search_tile(rows: Array, book: Codebook, scratch: Scratch) -> int:
     """Fill in the winners of up to `LANES` `rows`. Returns the work that int16 scores saved."""
-    units, features = book.weight.shape
-    if book.precision == EXACT:
-        groups, doubts = len(scratch.near), -1
-        for group in range(groups):
-            scratch.near[group] = group
-        store(scratch.limits, (0,), full(scratch.limits, np.inf))
-    else:
-        groups, doubts = _short_list(_score(book.p, book, scratch), scratch)
-    looks = 0
-    while doubts and trailing_zeros(doubts) < len(rows):
-        looks += _second_look(rows, trailing_zeros(doubts), book, scratch, groups)
-        doubts &= doubts - 1
-    return LANES * units * features // 2 - looks * 6 * (features + 30)
+    (units, features), ranks = book.weight.shape, len(scratch.winners)
+    limit, doubts = full(scratch.tile, np.inf), -1
+    if book.precision != EXACT:
+        limit = _score(book.p, book, scratch)
+        if ranks == 1:
+            one_group, group = _only(scratch.groups, limit, MAX_UNITS)
+            one_class, offset = _only(scratch.classes, limit, 5)
+            store(scratch.winners, (0, 0), group * 5 + offset)
+            doubts = ~(one_group & one_class) & ALL_LANES
+    looks = _second_look(rows, doubts, limit, book, scratch) if doubts else 0
+    return LANES * units * features // 2 - (looks - len(rows) * (ranks - 1)) * 6 * (features + 30)
 
 
 @piece

@@ -1,6 +1,7 @@
 """Triton kernels for NVIDIA GPUs. Steps that cuBLAS already serves well come from the reference."""
 
 import atexit
+import functools
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import torch
 import triton
 
+from som_torch.kernels import reference
 from som_torch.kernels.cuda.online import scan
 from som_torch.kernels.cuda.patches import patch_codes, patch_counts
 from som_torch.kernels.cuda.search import nearest
@@ -18,7 +20,6 @@ from som_torch.kernels.reference import (
     distances,
     project,
     pull,
-    ranks,
     unit_totals,
 )
 
@@ -35,6 +36,8 @@ __all__ = [
     "scan",
     "unit_totals",
 ]
+
+ranks = functools.partial(reference.ranks, search=nearest)
 
 
 def obstacle(device: torch.device) -> str | None:
