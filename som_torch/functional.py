@@ -132,6 +132,11 @@ def _cpu_lattice(grid: Grid) -> Lattice:
     return grid.lattice(torch.device("cpu"))
 
 
+@functools.lru_cache(maxsize=16)
+def _cpu_positions(grid: Grid) -> Tensor:
+    return grid.positions(torch.device("cpu"))
+
+
 def pull(weight: Tensor, totals: Tensor, rates: Tensor, grid: Grid, profile: Profile) -> Tensor:
     """One mini-batch step in place, at `rates` of lr and sigma; an infinite lr is the batch map.
 
@@ -159,9 +164,11 @@ def scan(
         # Only such data can leave the range of its own squares. A power of two scales exactly.
         scale = power_of_two(weight.abs().amax().maximum(samples.nan_to_num().abs().amax()))
         weight, samples = (weight * scale).to(weight.dtype), samples * scale
-    inputs = [tensor.to(weight) for tensor in (samples, lr, sigma, grid.positions(weight.device))]
+    places = _cpu_positions(grid) if kernels.is_plain(weight) else grid.positions(weight.device)
+    samples = samples.to(weight.device, None if samples.dtype == torch.float32 else weight.dtype)
+    inputs = samples, *(tensor.to(weight) for tensor in (lr, sigma, places))
     weight, winners, norms = kernels.scan(
-        weight, *inputs, grid.period, list(profile), distance.p, distance.angular
+        weight, *inputs, grid.period, list(profile), distance.p, distance.masked, distance.angular
     )
     if scale is not None:
         weight, norms = weight / scale, norms if distance.angular else norms / scale

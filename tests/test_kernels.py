@@ -296,7 +296,7 @@ def operations():
             grid.period,
             gaussian,
         ),
-        "scan": (*scanned, grid.period, gaussian, 2.0, False),
+        "scan": (*scanned, grid.period, gaussian, 2.0, False, False),
         "patch_counts": patches,
         "patch_codes": (*patches, "threshold", 0.1, False),
         "project": (x, weight),

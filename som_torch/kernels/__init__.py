@@ -155,13 +155,13 @@ def pull(weight: Tensor, *_: Any) -> Tensor:
 
 
 @_operation(
-    "scan(Tensor weight, Tensor samples, Tensor lr, Tensor sigma, Tensor positions,"
-    " float[] period, float[] profile, float p, bool angular) -> (Tensor, Tensor, Tensor)"
+    "scan(Tensor weight, Tensor samples, Tensor lr, Tensor sigma, Tensor positions, float[] period,"
+    " float[] profile, float p, bool masked, bool angular) -> (Tensor, Tensor, Tensor)"
 )
 def scan(weight: Tensor, samples: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     steps = samples.shape[:2]
     winners = samples.new_empty(steps, dtype=torch.int64)
-    return weight.new_empty(weight.shape), winners, samples.new_empty(steps)
+    return weight.new_empty(weight.shape), winners, weight.new_empty(steps)
 
 
 _PATCHES = "Tensor images, Tensor row_cells, Tensor col_cells, int side, Tensor weight"

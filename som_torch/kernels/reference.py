@@ -260,16 +260,18 @@ def scan(
     period: Sequence[float],
     profile: Sequence[float],
     p: float,
+    masked: bool,
     angular: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sequential rule: ``(maps, steps, D)`` samples over ``(maps, units, D)`` weights.
 
-    A NaN in a sample is a missing value. Returns the new weights, and each step's winner and
-    distance (between `directions` if `angular`).
+    Samples may be narrower than the weights, and with `masked` hold NaN for a missing value.
+    Returns the new weights, and each step's winner and distance (between `directions` if
+    `angular`).
     """
     weight = weight.clone(memory_format=torch.contiguous_format)
     winners = samples.new_empty(samples.shape[:2], dtype=torch.int64)
-    distances = samples.new_empty(samples.shape[:2])
+    distances = weight.new_empty(samples.shape[:2])
     for step, sample in enumerate(samples[:, :, None].unbind(1)):
         pull = (sample - weight).nan_to_num()
         gap = directions(sample) - directions(weight) if angular else pull

@@ -48,18 +48,18 @@ def _wrapped(gap: Any, period: float) -> Any:
 
 @piece
 def influence(down: Any, across: Any, sigma: float, period: Any, profile: Any) -> Any:
-    """Whether any lane is within reach, and the neighborhood weights at these grid offsets."""
+    """The lanes within reach as bits, and the neighborhood weights at these grid offsets."""
     linear, quadratic, falloff, reach = profile
     down, across = _wrapped(down, period[0]), _wrapped(across, period[1])
     r2 = (down * down + across * across) * (1 / max(sigma, MIN_SIGMA) ** 2)
     inside = r2 < (reach + EDGE) ** 2
     if not bits(inside):
-        return False, full(r2, 0)
+        return 0, full(r2, 0)
     r2 = min(r2, reach * reach)
     height = exp(r2 * -falloff)
     if linear or quadratic:
         height = height * (sqrt(r2) * linear + r2 * quadratic + 1)
-    return True, where(inside, height, 0)
+    return bits(inside), where(inside, height, 0)
 
 
 @piece

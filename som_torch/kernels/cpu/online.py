@@ -2,32 +2,40 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, fold_in_any_order, unfolded
+from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
-from som_torch.kernels.cpu.memory import empty
+from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.neighborhood import influence
 from som_torch.kernels.cpu.simd import (
-    BYTES,
     LANES,
+    LINE_LANES,
     WIDE,
     bits,
+    count_ones,
     full,
+    item,
+    lanes_of,
     load,
+    load_like,
+    load_line,
     load_wide,
     lowest,
+    prefetch,
     single,
     sqrt,
     store,
+    total,
+    trailing_zeros,
     where,
 )
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
-from som_torch.kernels.cpu.tiles import roundoff
+from som_torch.kernels.cpu.tiles import fold_gap, roundoff
 
 # What a block of units holds after its weights. A lane without a unit has a penalty of inf.
 ROW, COL, INDEX, PENALTY = range(4)
@@ -38,7 +46,7 @@ def _block_distances(blocks: Array, block: int, sample: Array, p: Norm, angular:
     size = full(blocks, 0)
     if not angular:
         for k in range(len(sample)):
-            if sample[k] == sample[k]:
+            if p is None or sample[k] == sample[k]:
                 size = fold(p, size, load(blocks, (block, k, 0)) - sample[k])
         return size
     length = 0.0
@@ -56,46 +64,102 @@ def _block_distances(blocks: Array, block: int, sample: Array, p: Norm, angular:
     return size
 
 
+class Screen(NamedTuple):
+    """A float64 map in float32, which rules out most units at twice the speed."""
+
+    copies: Array
+    """``(groups, features, WIDE)``, with a zero feature to make them even, and then the penalty."""
+    sample: Array
+    sizes: Array
+
+
+@allocating_piece
+def _new_screen(groups: int, units: int, features: int) -> Screen:
+    even = features + features % 2
+    copies = zeros((groups, even + 1, WIDE), np.float32)
+    for unit in range(units, groups * WIDE):
+        copies[unit // WIDE, even, unit % WIDE] = np.inf
+    return Screen(copies, zeros(even + LANES, np.float32), empty(groups * WIDE, np.float32))
+
+
 @piece
-def _screen(copies: Array, sample: Array, p: Norm, sizes: Array) -> float:
-    """Fill `sizes` from the float32 `copies`. Returns the largest one that a winner can have."""
+def _screen_sizes(screen: Screen, p: Norm) -> None:
+    (copies, sample, sizes), features = screen, screen.copies.shape[1] - 1
     for group in range(len(copies)):
-        size = load_wide(copies, (group, len(sample), 0))
-        for k in range(len(sample)):
-            if sample[k] == sample[k]:
-                size = fold(p, size, sample[k] - load_wide(copies, (group, k, 0)))
-        store(sizes, (group * WIDE,), size)
-    best, length = full(sizes, np.inf), 0.0
+        # Two sums, because each must wait for its last addition.
+        even = odd = load_wide(copies, (group, features, 0))
+        for k in range(0, features, 2):
+            even = fold_gap(p, even, item(sample, (k,)) - load_wide(copies, (group, k, 0)))
+            odd = fold_gap(p, odd, item(sample, (k + 1,)) - load_wide(copies, (group, k + 1, 0)))
+        store(sizes, (group * WIDE,), max(even, odd) if p is not None and p > 2 else even + odd)
+
+
+@piece
+def _screen(screen: Screen, sample: Array, p: Norm) -> tuple[int, float, float]:
+    """The winner if it is certain or else -1, its size, and the most that a winner's can be."""
+    sizes, lengths = screen.sizes, full(screen.sample, TINY)
+    for k in range(0, len(sample), LANES):
+        lengths = fold_gap(p, lengths, load(screen.sample, (k,)))
+    _screen_sizes(screen, p)
+    best = full(sizes, np.inf)
     for unit in range(0, len(sizes), LANES):
         best = min(load(sizes, (unit,)), best)
-    for k in range(len(sample)):
-        length = fold_in_any_order(p, length, sample[k] if sample[k] == sample[k] else 0.0)
-    least, length = unfolded(p, np.float64(lowest(best)) + TINY), unfolded(p, length)
+    least = np.float64(lowest(best))
     # Rounding the sample and a unit near it moves their distance by a share of its length.
-    limit = least * (1 + 2 * roundoff(len(sample))) + length * roundoff(0)
-    return fold(p, 0.0, limit)
+    reach = unfolded(p, least + TINY) * (1 + 2 * roundoff(len(sample)))
+    limit = fold(p, 0.0, reach + unfolded(p, np.float64(total(lengths))) * roundoff(0))
+    close = winner = 0
+    for first in range(0, len(sizes), WIDE):
+        values = load_wide(sizes, (first,))
+        equal = bits(values == least)
+        winner += (first + trailing_zeros(equal)) * (equal != 0)
+        close += count_ones(~bits(limit < values))
+    # The size is reported too, so it must be nearly right.
+    return winner if close == 1 and limit < least * 1.001 else -1, least, limit
 
 
 @piece
-def _winner(blocks: Array, screen: Any, sample: Array, p: Norm, angular: bool) -> Any:
-    (copies, sizes), extras, lanes = screen, len(sample), blocks.shape[2]
-    limit = _screen(copies, sample, p, sizes) if len(copies) else np.inf
+def _winner(blocks: Array, screen: Screen, sample: Array, p: Norm, angular: bool) -> Any:
+    extras, lanes, limit = len(sample), lanes_of(blocks), np.inf
+    if len(screen.copies):
+        certain, size, limit = _screen(screen, sample, p)
+        if certain >= 0:
+            return certain, size
     best, winner = full(blocks, np.inf), full(blocks, 0)
     for first in range(0, len(blocks), WIDE // lanes):
-        near = ~bits(limit < load_wide(sizes, (first * lanes,))) if limit < np.inf else -1
+        near = ~bits(limit < load_wide(screen.sizes, (first * lanes,))) if limit < np.inf else -1
         for block in range(first, min(first + WIDE // lanes, len(blocks)) if near else 0):
             if np.uint64(near >> (block - first) * lanes) << np.uint64(WIDE - lanes):
-                size = _block_distances(blocks, block, sample, p, angular)
-                size = size + load(blocks, (block, extras + PENALTY, 0))
-                winner = where(size < best, load(blocks, (block, extras + INDEX, 0)), winner)
-                best = min(size, best)
+                sizes = _block_distances(blocks, block, sample, p, angular)
+                sizes = sizes + load(blocks, (block, extras + PENALTY, 0))
+                winner = where(sizes < best, load(blocks, (block, extras + INDEX, 0)), winner)
+                best = min(sizes, best)
     least = lowest(best)
     return int(lowest(where(best == least, winner, np.inf))), least
 
 
 @piece
-def _move(blocks: Array, copies: Array, sample: Array, at: Array, lr: float, reach: Any) -> None:
-    extras, (sigma, period, profile) = len(sample), reach
+def _pull_lanes(blocks: Array, copies: Array, unit: int, gain: Any, sample: Array, p: Norm) -> None:
+    """Move as many units, from this one, as `gain` has lanes."""
+    lanes, unit = np.uint64(lanes_of(blocks)), np.uint64(unit)
+    block, lane, group, place = (
+        unit // lanes,
+        unit % lanes,
+        unit // np.uint64(WIDE),
+        unit % np.uint64(WIDE),
+    )
+    for k in range(len(sample)):
+        if p is None or sample[k] == sample[k]:
+            values = load_like(blocks, (block, k, lane), gain)
+            values = (sample[k] - values) * gain + values
+            store(blocks, (block, k, lane), values)
+            if len(copies):
+                store(copies, (group, k, place), single(values))
+
+
+@piece
+def _move(blocks: Array, copies: Array, gains: Array, sample: Array, step: Any, p: Norm) -> None:
+    extras, lanes, (at, lr, sigma, period, profile) = len(sample), lanes_of(blocks), step
     for block in range(len(blocks)):
         down = load(blocks, (block, extras + ROW, 0)) - at[0]
         across = load(blocks, (block, extras + COL, 0)) - at[1]
@@ -103,65 +167,57 @@ def _move(blocks: Array, copies: Array, sample: Array, at: Array, lr: float, rea
         if not reached:
             continue
         gain = min(height * lr, 1)
-        group, lane = divmod(block * blocks.shape[2], WIDE)
-        for k in range(len(sample)):
-            if sample[k] == sample[k]:
-                values = load(blocks, (block, k, 0))
-                values = (sample[k] - values) * gain + values
-                store(blocks, (block, k, 0), values)
-                if len(copies):
-                    store(copies, (group, k, lane), single(values))
-
-
-@piece
-def _steps(blocks: Array, screen: Any, inputs: Any, rule: Any, out: tuple[Array, Array]) -> None:
-    (samples, lr, sigma, positions), (period, profile, p, angular) = inputs, rule
-    for step in range(len(samples)):
-        winner, size = _winner(blocks, screen, samples[step], p, angular)
-        out[0][step], out[1][step] = winner, unfolded(p, size)
-        if lr[step]:
-            reach = sigma[step], period, profile
-            _move(blocks, screen[0], samples[step], positions[winner], lr[step], reach)
+        if len(sample) < 8 or 2 * count_ones(reached) > lanes:
+            _pull_lanes(blocks, copies, block * lanes, gain, sample, p)
+            continue
+        store(gains, (0,), gain)
+        while reached:
+            lane = trailing_zeros(reached) & -LINE_LANES
+            _pull_lanes(blocks, copies, block * lanes + lane, load_line(gains, (lane,)), sample, p)
+            reached &= ~(((1 << LINE_LANES) - 1) << lane)
 
 
 @allocating_piece
-def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
+def _steps(blocks: Array, screen: Screen, inputs: Any, rule: Any, p: Norm, out: Any) -> None:
+    (samples, lr, sigma, positions), (period, profile, angular) = inputs, rule
+    sample, gains = empty(samples.shape[1], blocks.dtype), empty(blocks.shape[2], blocks.dtype)
+    for step in range(len(samples)):
+        for k in range(len(sample)):
+            sample[k], screen.sample[k] = samples[step, k], samples[step, k]
+        for k in range(0, len(sample), LINE_LANES):
+            prefetch(samples, (step + 4, k))
+        winner, size = _winner(blocks, screen, sample, p, angular)
+        out[0][step], out[1][step] = winner, unfolded(p, size)
+        if lr[step]:
+            rates = positions[winner], lr[step], sigma[step], period, profile
+            _move(blocks, screen.copies, gains, sample, rates, p)
+
+
+@allocating_piece
+def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, p: Norm, out: Any) -> None:
     weight, samples, lr, sigma, positions = inputs
     moved, winners, distances = out
-    _, units, features = weight.shape
-    lanes = BYTES // weight.itemsize
+    (_, units, features), lanes = weight.shape, lanes_of(weight)
     count = -(-units // lanes)
-    blocks = empty((count, features + 4, lanes), weight.dtype)
+    blocks = zeros((count, features + 4, lanes), weight.dtype)
     for unit in range(count * lanes):
         block, lane = divmod(unit, lanes)
-        for k in range(features):
-            blocks[block, k, lane] = 0
         blocks[block, features + ROW, lane] = positions[min(unit, units - 1), 0]
         blocks[block, features + COL, lane] = positions[min(unit, units - 1), 1]
         blocks[block, features + INDEX, lane] = unit
         blocks[block, features + PENALTY, lane] = 0 if unit < units else np.inf
-    # Float32 copies of a float64 map rule out most blocks. Their last line is the penalty.
-    groups = -(-units // WIDE) if weight.itemsize == 8 and count > 2 and not rule[3] else 0
-    copies = empty((groups, features + 1, WIDE), np.float32)
-    for unit in range(groups * WIDE):
-        for k in range(features + 1):
-            copies[unit // WIDE, k, unit % WIDE] = 0 if unit < units or k < features else np.inf
-    screen = copies, empty(groups * WIDE, np.float32)
+    screened = weight.itemsize == 8 and count > 2 and not rule[2]
+    screen = _new_screen(-(-units // WIDE) if screened else 0, units, features)
 
     for index in range(start, stop):
         for unit in range(units):
             block, lane = divmod(unit, lanes)
             for k in range(features):
                 blocks[block, k, lane] = weight[index, unit, k]
-                if groups:
-                    copies[unit // WIDE, k, unit % WIDE] = weight[index, unit, k]
-        _steps(
-            blocks,
-            screen,
-            (samples[index], lr, sigma, positions),
-            rule,
-            (winners[index], distances[index]),
-        )
+                if screened:
+                    screen.copies[unit // WIDE, k, unit % WIDE] = weight[index, unit, k]
+        steps, found = (samples[index], lr, sigma, positions), (winners[index], distances[index])
+        _steps(blocks, screen, steps, rule, p, found)
         for unit in range(units):
             block, lane = divmod(unit, lanes)
             for k in range(features):
@@ -169,10 +225,10 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, out: Any) -> None:
 
 
 @kernel
-def _scan(team: Team, inputs: Any, rule: Any, out: Any) -> None:
+def _scan(team: Team, inputs: Any, rule: Any, p: Norm, out: Any) -> None:
     (maps, units, features), steps = inputs[0].shape, inputs[1].shape[1]
     parts = divide(team, maps, steps * (4000 + 4.0 * units * features), 1)
-    run_parts(_scan_maps, parts, (inputs, rule, out))
+    run_parts(_scan_maps, parts, (inputs, rule, p, out))
 
 
 def scan(
@@ -184,13 +240,14 @@ def scan(
     period: Sequence[float],
     profile: Sequence[float],
     p: float,
+    masked: bool,
     angular: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     steps = samples.shape[:2]
-    moved, distances = weight.new_empty(weight.shape), samples.new_empty(steps)
+    moved, distances = weight.new_empty(weight.shape), weight.new_empty(steps)
     winners = samples.new_empty(steps, dtype=torch.int64)
     inputs = tuple(map(as_array, (weight, samples, lr, sigma, positions)))
-    rule = tuple(map(float, period)), tuple(map(float, profile)), as_norm(p, False), angular
+    rule = tuple(map(float, period)), tuple(map(float, profile)), angular
     out = tuple(map(as_array, (moved, winners, distances)))
-    _scan(current_team(), inputs, rule, out)
+    _scan(current_team(), inputs, rule, as_norm(p, masked), out)
     return moved, winners, distances

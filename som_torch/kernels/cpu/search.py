@@ -10,6 +10,7 @@ from torch import Tensor
 from som_torch.kernels import reference
 from som_torch.kernels.cpu import table
 from som_torch.kernels.cpu.codebook import (
+    EXACT,
     FINE,
     Codebook,
     Norm,
@@ -57,7 +58,8 @@ def _search_rows(start: int, stop: int, x: Array, book: Codebook, out: Any, flag
             return
         # The last tile overlaps the one before, because a full one is faster to fill.
         origin, last = max(0, min(first, len(x) - LANES)), min(first + LANES, stop)
-        _fill_tile(x, origin, book, scratch.tile)
+        if book.precision != EXACT:
+            _fill_tile(x, origin, book, scratch.tile)
         saved += search_tile(x[origin:last], book, scratch)
         for rank in range(len(scratch.winners)):
             found, places = (

@@ -5,6 +5,7 @@ machine's rate. With this type a kernel reads like scalar code and holds many. A
 comparisons, `abs`, `min` and `max` work lane by lane, and a scalar operand fills every lane.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -33,6 +34,10 @@ SHORT = 16
 """Lanes for a loop along one row, which may be short."""
 WIDE = 64
 """Lanes that keep any of them busy in a loop with a single float32 accumulator."""
+LINE_LANES = 8
+"""Lanes of float64 in a cache line."""
+
+_SERIES = tuple(1 / math.factorial(order) for order in range(13))
 
 
 class Vector(types.Type):
@@ -105,6 +110,30 @@ load = _loader(0)
 """The vector that starts at ``array[index]``, unchecked. uint16 is read as float16."""
 load_wide = _loader(WIDE)
 """Likewise, with `WIDE` lanes."""
+load_line = _loader(LINE_LANES)
+"""Likewise, with `LINE_LANES`."""
+
+
+@intrinsic
+def load_like(_: Any, array: Any, index: Any, like: Any) -> Any:
+    """Likewise, with the type of the vector `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments, arguments[2].type)
+        return builder.load(address, align=1)
+
+    return (like(array, index, like), emit) if array.layout == "C" else None
+
+
+@intrinsic
+def lanes_of(_: Any, array: Any) -> Any:
+    """How many values `load` takes, as a constant that spares divisions."""
+    return types.intp(array), lambda *_: cgutils.intp_t(Vector(array.dtype).lanes)
+
+
+@intrinsic
+def count_ones(_: Any, value: Any) -> Any:
+    return value(value), lambda _, builder, __, arguments: builder.ctpop(*arguments)
 
 
 @intrinsic
@@ -338,11 +367,12 @@ def least(_: Any, first: Any, second: Any) -> Any:
 def exp(x: Any) -> Any:
     """``e ** x`` for x <= 0, as a series for x / 64 squared six times. Below -40 it is 4e-18."""
     x = max(-40, x) * (1 / 64)
-    series = full(x, 1)
-    for order in range(12, 1, -1):
-        series = series * (x * (1 / order)) + 1
+    # Odd and even powers apart, which halves the chain of dependent steps.
+    square, odd, even = x * x, full(x, _SERIES[11]), full(x, _SERIES[12])
+    for order in range(9, 0, -2):
+        odd, even = odd * square + _SERIES[order], even * square + _SERIES[order + 1]
     # Squaring e ** x - 1 keeps the low bits that adding 1 first would lose.
-    excess = series * x
+    excess = odd * x + even * square
     for _ in range(2):
         excess = excess * (excess + 2)
     power = excess + 1

@@ -163,7 +163,7 @@ def roundoff(terms: int) -> float:
 
 
 @piece
-def _fold_gap(p: Norm, so_far: Any, gap: Any) -> Any:
+def fold_gap(p: Norm, so_far: Any, gap: Any) -> Any:
     """`fold`, less missing values: `max` drops a NaN on its left."""
     if p is None:
         return fold(None, so_far, gap)
@@ -177,11 +177,11 @@ def _five_folds(p: Norm, tile: Array, scaled: Array, unit: int) -> Any:
     s0 = s1 = s2 = s3 = s4 = full(tile, 0)
     for k in range(scaled.shape[1]):
         values = load(tile, (k, 0))
-        s0 = _fold_gap(p, s0, values - item(scaled, (unit, k)))
-        s1 = _fold_gap(p, s1, values - item(scaled, (unit + 1, k)))
-        s2 = _fold_gap(p, s2, values - item(scaled, (unit + 2, k)))
-        s3 = _fold_gap(p, s3, values - item(scaled, (unit + 3, k)))
-        s4 = _fold_gap(p, s4, values - item(scaled, (unit + 4, k)))
+        s0 = fold_gap(p, s0, values - item(scaled, (unit, k)))
+        s1 = fold_gap(p, s1, values - item(scaled, (unit + 1, k)))
+        s2 = fold_gap(p, s2, values - item(scaled, (unit + 2, k)))
+        s3 = fold_gap(p, s3, values - item(scaled, (unit + 3, k)))
+        s4 = fold_gap(p, s4, values - item(scaled, (unit + 4, k)))
     return s0, s1, s2, s3, s4
 
 
@@ -207,7 +207,7 @@ def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
     size = poison = full(tile, 0)
     for k in range(features):
         values = load(tile, (k, 0))
-        size = _fold_gap(p, size, values)
+        size = fold_gap(p, size, values)
         poison = values * 0 + poison
     error = (size + book.radius) * (4 * roundoff(1 if p == np.inf else features)) + TINY
     # An empty row scores 0 everywhere; the second look must see it even with a single unit.

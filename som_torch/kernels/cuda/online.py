@@ -140,6 +140,7 @@ def scan(
     period: Sequence[float],
     profile: Sequence[float],
     p: float,
+    masked: bool,
     angular: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (maps, units, features), steps = weight.shape, samples.shape[1]
@@ -150,7 +151,7 @@ def scan(
     )
     width = triton.next_power_of_2(features)
     block = min(triton.next_power_of_2(units), max(1, BLOCK_VALUES // width))
-    inputs = (tensor.contiguous() for tensor in (samples, lr, sigma, positions))
+    inputs = (tensor.contiguous() for tensor in (samples.to(weight), lr, sigma, positions))
     launch(
         _scan,
         maps,
