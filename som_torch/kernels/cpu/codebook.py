@@ -1,4 +1,4 @@
-"""A map's weights, prepared for the search at one of three precisions."""
+"""A map's weights, prepared for the search at one of two precisions."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.simd import FEATURES, SHORT, full, load_doubles, lowest, total, where
 from som_torch.kernels.cpu.threads import Team, divide, run_parts
 
-COARSE, FINE, EXACT = range(3)
-"""Scores from int16 products, scores in float32, or no scores but a look at every unit."""
+COARSE, FINE = range(2)
+"""Scores from int16 products, or in float32."""
 
 STEPS = 32_000
 """The length of a vector in int16, at which no value and no product of two overflows."""
@@ -70,10 +70,8 @@ def unfolded(p: Norm, size: float) -> float:
 
 
 @piece
-def first_precision(rows: int, weight: Array, p: Norm) -> int:
+def first_precision(weight: Array, p: Norm) -> int:
     """The precision that is fastest on ordinary data."""
-    if rows <= 3:
-        return EXACT
     units, features = weight.shape
     pays = units >= 32 and 12 <= features <= 1 << 16
     return COARSE if _HAS_PAIRS and pays and p is None else FINE
@@ -151,7 +149,7 @@ def _round_units(start: int, stop: int, weight: Array, frame: Any, gain: Any, ou
 def prepare(team: Team, weight: Array, p: Norm, masked: bool, precision: int) -> Codebook:
     units, features = weight.shape
     frame = scale, shift = _frame(weight)
-    parts = divide(team, 0 if precision == EXACT else units, 8.0 * features, 1)
+    parts = divide(team, units, 8.0 * features, 1)
     padded = units + -units % 5
     scaled = empty((padded if precision == FINE else 0, features), np.float32)
     sizes = zeros(padded, np.float32)

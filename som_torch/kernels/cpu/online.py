@@ -27,7 +27,6 @@ from som_torch.kernels.cpu.simd import (
     load_wide,
     lowest,
     prefetch,
-    single,
     sqrt,
     store,
     total,
@@ -154,7 +153,7 @@ def _pull_lanes(blocks: Array, copies: Array, unit: int, gain: Any, sample: Arra
             values = (sample[k] - values) * gain + values
             store(blocks, (block, k, lane), values)
             if len(copies):
-                store(copies, (group, k, place), single(values))
+                store(copies, (group, k, place), values)
 
 
 @piece

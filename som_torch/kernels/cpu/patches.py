@@ -165,7 +165,7 @@ def _count_images(start: int, stop: int, patches: Patches, book: Codebook, out: 
 @kernel
 def _count(team: Team, patches: Patches, weight: Array, counts: Array) -> None:
     parts = divide(team, len(counts), _positions(patches) * weight.size, 1)
-    for precision in (first_precision(LANES, weight, None), FINE):
+    for precision in (first_precision(weight, None), FINE):
         book, failed = prepare(team, weight, None, False, precision), zeros(1, np.bool_)
         run_parts(_count_images, parts, (patches, book, (counts, failed)))
         if not failed[0]:

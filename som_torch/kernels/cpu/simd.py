@@ -7,7 +7,7 @@ comparisons, `abs`, `min` and `max` work lane by lane, and a scalar operand fill
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -136,6 +136,16 @@ def count_ones(_: Any, value: Any) -> Any:
     return value(value), lambda _, builder, __, arguments: builder.ctpop(*arguments)
 
 
+def _first_lanes(context: Any, builder: Any, count: Any, kind: Any, lanes: int) -> Any:
+    end = _fill(context, builder, count, kind, Vector(types.int32, lanes))
+    return builder.icmp_signed("<", end.type(list(range(lanes))), end)
+
+
+def _load_masked(builder: Any, address: Any, mask: Any, stored: Any) -> Any:
+    operands = address, cgutils.int32_t(1), mask, stored(None)
+    return _call(builder, "masked.load", stored, *operands, suffix=".p0")
+
+
 @intrinsic
 def load_doubles(_: Any, array: Any, index: Any, count: Any) -> Any:
     """`SHORT` lanes of float64: `count` values from ``array[index]``, and then zeros."""
@@ -143,11 +153,9 @@ def load_doubles(_: Any, array: Any, index: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         stored = context.get_value_type(Vector(array.dtype, SHORT))
-        end = _fill(context, builder, arguments[2], count, Vector(types.int32, SHORT))
-        wanted = builder.icmp_signed("<", end.type(list(range(SHORT))), end)
+        wanted = _first_lanes(context, builder, arguments[2], count, SHORT)
         address = _address(context, builder, signature, arguments, stored)
-        operands = address, cgutils.int32_t(1), wanted, stored(None)
-        value = _call(builder, "masked.load", stored, *operands, suffix=".p0")
+        value = _load_masked(builder, address, wanted, stored)
         return builder.fpext(value, context.get_value_type(vector))
 
     return (vector(array, index, count), emit) if array.layout == "C" else None
@@ -166,12 +174,19 @@ def item(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write from ``array[index]`` on, unchecked. float64 is rounded for a float32 array."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, arguments[2].type)
-        builder.store(arguments[2], address, align=1)
+        stored = context.get_value_type(Vector(array.dtype, value.lanes))
+        address = _address(context, builder, signature, arguments, stored)
+        builder.store(builder.fptrunc(arguments[2], stored), address, align=1)
         return context.get_dummy_value()
 
-    return (types.none(array, index, value), emit) if value.dtype == array.dtype else None
+    fits = value.dtype == array.dtype or (value.dtype, array.dtype) == (
+        types.float64,
+        types.float32,
+    )
+    return (types.none(array, index, value), emit) if fits else None
 
 
 @intrinsic
@@ -189,34 +204,54 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def four_columns(_: Any, array: Any, index: Any) -> Any:
-    """``array[row : row + LANES, col : col + 4].T``, unchecked, as four vectors."""
-    vector = Vector(array.dtype, LANES)
+def columns(_: Any, array: Any, index: Any, like: Any) -> Any:
+    """The columns of the square at ``array[index]``, with as many as `like` has in a cache line.
+
+    Past the array's ends, rows repeat the last one and columns are zero.
+    """
+    side = 512 // like.dtype.bitwidth
+    vector = Vector(array.dtype, side)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        four = context.get_value_type(Vector(array.dtype, 4))
-        row, col = cgutils.unpack_tuple(builder, arguments[1])
+        stored, (row, col) = (
+            context.get_value_type(vector),
+            cgutils.unpack_tuple(builder, arguments[1]),
+        )
+        shape = context.make_array(array)(context, builder, arguments[0]).shape
+        rows, cols = cgutils.unpack_tuple(builder, shape)
+        wanted = _first_lanes(context, builder, builder.sub(cols, col), types.intp, side)
+        lines = []
+        for line in range(side):
+            at, last = builder.add(row, row.type(line)), builder.sub(rows, row.type(1))
+            at = builder.select(builder.icmp_signed("<", at, last), at, last)
+            place = arguments[0], context.make_tuple(builder, index, (at, col))
+            address = _address(context, builder, signature, place, stored)
+            lines.append(_load_masked(builder, address, wanted, stored))
+        return context.make_tuple(builder, signature.return_type, _transposed(builder, lines))
 
-        def joined(lanes: range) -> Any:
-            if len(lanes) > 1:
-                halves = joined(lanes[: len(lanes) // 2]), joined(lanes[len(lanes) // 2 :])
-                return _shuffle(builder, *halves, range(4 * len(lanes)))
-            at = context.make_tuple(builder, index, (builder.add(row, row.type(lanes[0])), col))
-            address = _address(context, builder, signature, (arguments[0], at), four)
-            return builder.load(address, align=1)
+    result = types.UniTuple(vector, side)
+    return (result(array, index, like), emit) if array.layout == "C" else None
 
-        def mixed(first: Any, second: Any, *picks: int) -> Any:
-            order = [at + pick % 4 + pick // 4 * LANES for at in fours for pick in picks]
-            return _shuffle(builder, first, second, order)
 
-        # Shuffles within each four lanes are the cheap ones on every processor.
-        fours = range(0, LANES, 4)
-        a, b, c, d = (joined(range(first, LANES, 4)) for first in range(4))
-        pairs = [(mixed(a, b, *p), mixed(c, d, *p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
-        columns = [mixed(*pair, *p) for pair in pairs for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
-        return context.make_tuple(builder, signature.return_type, columns)
+def _transposed(builder: Any, lines: list[Any]) -> list[Any]:
+    """Shuffles within four lanes, and of whole fours, are the cheap ones on every processor."""
+    side = len(lines)
 
-    return (types.UniTuple(vector, 4)(array, index), emit) if array.layout == "C" else None
+    def mixed(first: Any, second: Any, picks: Sequence[int]) -> Any:
+        run = len(picks)
+        order = [at + p % run + p // run * side for at in range(0, side, run) for p in picks]
+        return _shuffle(builder, first, second, order)
+
+    result = []
+    for a, b, c, d in zip(*[iter(lines)] * 4, strict=True):
+        pairs = [(mixed(a, b, p), mixed(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        result += [mixed(*pair, p) for pair in pairs for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    for size in (4, 8)[: side // 8]:
+        low = [*range(size), *range(2 * size, 3 * size)]
+        for i in (i for i in range(side) if not i & size):
+            pair = result[i], result[i + size]
+            result[i], result[i + size] = mixed(*pair, low), mixed(*pair, [p + size for p in low])
+    return result
 
 
 @intrinsic

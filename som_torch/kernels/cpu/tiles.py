@@ -17,7 +17,6 @@ import numpy as np
 from som_torch.grid import MAX_UNITS
 from som_torch.kernels.cpu.codebook import (
     COARSE,
-    EXACT,
     STEPS,
     TINY,
     Codebook,
@@ -26,16 +25,20 @@ from som_torch.kernels.cpu.codebook import (
     measure,
 )
 from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
-from som_torch.kernels.cpu.memory import empty
+from som_torch.kernels.cpu.memory import LINE, empty
 from som_torch.kernels.cpu.simd import (
+    BYTES,
     LANES,
     bits,
+    columns,
     five_products,
     full,
     item,
+    lanes_of,
     least,
     load,
     paired,
+    prefetch,
     single,
     sqrt,
     store,
@@ -79,6 +82,22 @@ def new_scratch(book: Codebook, ranks: int) -> Scratch:
         empty((ranks, LANES), np.float64),
         empty((ranks, LANES), np.float32),
     )
+
+
+@piece
+def fill_tile(x: Array, first: int, scale: Any, shift: Array, tile: Array) -> None:
+    """``x * scale - shift`` from row `first`, one a column. Past its end, the last row repeats."""
+    lanes, features = lanes_of(tile), x.shape[1]
+    side = lanes * LINE // BYTES
+    for col in range(0, features, side):
+        for lane in range(0, lanes, side):
+            square = columns(x, (first + lane, col), tile)
+            for k in range(side):
+                if col + k < features:
+                    store(tile, (col + k, lane), square[k] * scale - item(shift, (col + k,)))
+        # The same share of the next tile's rows, but in the order in which they are stored.
+        for line in range(0, lanes * side, LINE * lanes_of(x) // BYTES):
+            prefetch(x, (first + lanes, col * lanes + line))
 
 
 @piece
@@ -173,36 +192,37 @@ def fold_gap(p: Norm, so_far: Any, gap: Any) -> Any:
 
 
 @piece
-def _five_folds(p: Norm, tile: Array, scaled: Array, unit: int) -> Any:
+def _five_folds(p: Norm, tile: Array, points: Array, rows: Any) -> Any:
+    r0, r1, r2, r3, r4 = rows
     s0 = s1 = s2 = s3 = s4 = full(tile, 0)
-    for k in range(scaled.shape[1]):
+    for k in range(points.shape[1]):
         values = load(tile, (k, 0))
-        s0 = fold_gap(p, s0, values - item(scaled, (unit, k)))
-        s1 = fold_gap(p, s1, values - item(scaled, (unit + 1, k)))
-        s2 = fold_gap(p, s2, values - item(scaled, (unit + 2, k)))
-        s3 = fold_gap(p, s3, values - item(scaled, (unit + 3, k)))
-        s4 = fold_gap(p, s4, values - item(scaled, (unit + 4, k)))
+        s0 = fold_gap(p, s0, values - item(points, (r0, k)))
+        s1 = fold_gap(p, s1, values - item(points, (r1, k)))
+        s2 = fold_gap(p, s2, values - item(points, (r2, k)))
+        s3 = fold_gap(p, s3, values - item(points, (r3, k)))
+        s4 = fold_gap(p, s4, values - item(points, (r4, k)))
     return s0, s1, s2, s3, s4
 
 
 @piece
-def five_norms(p: Norm, tile: Array, points: Array, first: int) -> Any:
-    """The `fold` of the gaps between each column of `tile` and five `points` from `first`."""
+def five_norms(p: Norm, tile: Array, points: Array, rows: Any) -> Any:
+    """The `fold` of the gaps between each column of `tile` and five `rows` of `points`."""
     # With constants, each norm gets a loop of its own.
     if p is None:
-        return _five_folds(None, tile, points, first)
+        return _five_folds(None, tile, points, rows)
     if p == 1:
-        return _five_folds(1.0, tile, points, first)
+        return _five_folds(1.0, tile, points, rows)
     if p == 2:
-        return _five_folds(2.0, tile, points, first)
-    return _five_folds(np.inf, tile, points, first)
+        return _five_folds(2.0, tile, points, rows)
+    return _five_folds(np.inf, tile, points, rows)
 
 
 @piece
 def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
     tile, groups, scaled, features = scratch.tile, scratch.groups, book.scaled, len(book.shift)
     for group in range(len(groups)):
-        norms = five_norms(p, tile, scaled, 5 * group)
+        norms = five_norms(p, tile, scaled, _group(5 * group))
         _keep(_added(norms, 1, book.starts, 5 * group), group, groups, scratch.classes)
     size = poison = full(tile, 0)
     for k in range(features):
@@ -250,50 +270,52 @@ def _only(lows: Array, limit: Any, period: int) -> Any:
 
 
 @piece
-def copy_row(rows: Array, lane: int, masked: bool, copy: Array) -> bool:
-    """Returns whether the row has a winner: it has a value, and no inf and no unmasked NaN."""
+def has_winner(row: Array, masked: bool) -> bool:
+    """Whether it has a value, and no inf and no unmasked NaN."""
     finite = missing = 0
-    for k in range(rows.shape[1]):
-        value = copy[0, k] = rows[lane, k]
-        finite += abs(value) < np.inf
-        missing += value != value
-    return finite > 0 and finite + (missing if masked else 0) == rows.shape[1]
+    for k in range(len(row)):
+        finite += abs(row[k]) < np.inf
+        missing += row[k] != row[k]
+    return finite > 0 and finite + (missing if masked else 0) == len(row)
 
 
 @piece
-def _look(lane: int, unit: int, book: Codebook, scratch: Scratch) -> None:
-    """Measure a unit, and put it in its place among a row's winners."""
-    sizes, winners = scratch.sizes, scratch.winners
-    size, place = measure(scratch.rows, lane, book.weight, unit, book.scale, book.p), len(sizes)
-    while place and (size < sizes[place - 1, lane] or winners[place - 1, lane] < 0):
+def insert(size: float, unit: int, sizes: Array, winners: Array) -> None:
+    """Put a unit in its place among a row's nearest, where -1 is an empty place."""
+    place = len(sizes)
+    while place and (winners[place - 1] < 0 or size < sizes[place - 1]):
         if place < len(sizes):
-            sizes[place, lane], winners[place, lane] = (
-                sizes[place - 1, lane],
-                winners[place - 1, lane],
-            )
+            sizes[place], winners[place] = sizes[place - 1], winners[place - 1]
         place -= 1
     if place < len(sizes):
-        sizes[place, lane], winners[place, lane] = size, unit
+        sizes[place], winners[place] = size, unit
 
 
 @piece
 def _second_look(rows: Array, doubts: int, limit: Any, book: Codebook, scratch: Scratch) -> int:
     """Measure the close units of the rows whose bits are set. Returns how many there were."""
-    groups, classes, looks = scratch.groups, scratch.classes, 0
-    usable = 0
+    groups, classes, copies, winners = (
+        scratch.groups,
+        scratch.classes,
+        scratch.rows,
+        scratch.winners,
+    )
+    usable = looks = 0
     for lane in range(len(rows)):
         if doubts >> lane & 1:
-            scratch.winners[:, lane] = -1
-            usable |= copy_row(rows, lane, book.masked, scratch.rows[lane:]) << lane
-    scored = book.precision != EXACT
+            for k in range(rows.shape[1]):
+                copies[lane, k] = rows[lane, k]
+            winners[:, lane] = -1
+            usable |= has_winner(copies[lane], book.masked) << lane
     for group in range(len(groups) if usable else 0):
-        near = usable & ~bits(limit < load(groups, (group, 0))) if scored else usable
+        near = usable & ~bits(limit < load(groups, (group, 0)))
         for unit in range(5 * group, min(5 * group + 5, len(book.weight)) if near else 0):
             index = _first_class(group, classes) + unit - 5 * group
-            lanes = near & ~bits(limit < load(classes, (index, 0))) if scored else near
+            lanes = near & ~bits(limit < load(classes, (index, 0)))
             while lanes:
-                _look(trailing_zeros(lanes), unit, book, scratch)
-                lanes, looks = lanes & (lanes - 1), looks + 1
+                lane, lanes, looks = trailing_zeros(lanes), lanes & (lanes - 1), looks + 1
+                size = measure(copies, lane, book.weight, unit, book.scale, book.p)
+                insert(size, unit, scratch.sizes[:, lane], winners[:, lane])
     return looks
 
 
@@ -301,14 +323,12 @@ def _second_look(rows: Array, doubts: int, limit: Any, book: Codebook, scratch: 
 def search_tile(rows: Array, book: Codebook, scratch: Scratch) -> int:
     """Fill in the winners of up to `LANES` `rows`. Returns the work that int16 scores saved."""
     (units, features), ranks = book.weight.shape, len(scratch.winners)
-    limit, doubts = full(scratch.tile, np.inf), -1
-    if book.precision != EXACT:
-        limit = _score(book.p, book, scratch)
-        if ranks == 1:
-            one_group, group = _only(scratch.groups, limit, MAX_UNITS)
-            one_class, offset = _only(scratch.classes, limit, 5)
-            store(scratch.winners, (0, 0), group * 5 + offset)
-            doubts = ~(one_group & one_class) & ALL_LANES
+    limit, doubts = _score(book.p, book, scratch), ALL_LANES
+    if ranks == 1:
+        one_group, group = _only(scratch.groups, limit, MAX_UNITS)
+        one_class, offset = _only(scratch.classes, limit, 5)
+        store(scratch.winners, (0, 0), group * 5 + offset)
+        doubts &= ~(one_group & one_class)
     looks = _second_look(rows, doubts, limit, book, scratch) if doubts else 0
     return LANES * units * features // 2 - (looks - len(rows) * (ranks - 1)) * 6 * (features + 30)
 
