@@ -228,8 +228,8 @@ def pull(
     """The mini-batch and batch rule: ``w += (H @ S - (H @ n) * w) / max(H @ n, 1 / lr)``.
 
     `totals` holds S and then n, which is one column or one for each feature. Units sit at the
-    flat `sites` of the lattice ``rows x cols``. A weight that would not stay finite is kept.
-    `rates` holds lr and sigma. Returns 1 if the totals counted any row, and else 0.
+    flat, ascending `sites` of the lattice ``rows x cols``. A weight that would not stay finite is
+    kept. `rates` holds lr and sigma. Returns 1 if the totals counted any row, and else 0.
     """
     (lr, sigma), learned = rates, totals[:, weight.shape[1] :].any().long()
 

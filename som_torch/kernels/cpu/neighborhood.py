@@ -63,8 +63,8 @@ def influence(down: Any, across: Any, sigma: float, period: Any, profile: Any) -
 
 
 @piece
-def _spread(targets: Any, sources: Any, values: Array, rule: Any, heights: Array, out: Any) -> None:
-    """The neighborhood-weighted sums of `values` at each target.
+def _spread(targets: Any, sources: Any, values: Array, rule: Any, heights: Array, out: Any) -> bool:
+    """The neighborhood-weighted sums of `values` at each target, if any source reaches any.
 
     `targets` and `sources` hold two coordinate arrays, and `sources` also the place of its first
     one in `values`. Sums go to the flat array in `out`, by its strides for a target and a vector.
@@ -80,6 +80,8 @@ def _spread(targets: Any, sources: Any, values: Array, rule: Any, heights: Array
             store(heights, (target, k), height)
             if reached:
                 low, high = min(low, k), max(high, min(k + DOUBLES, size))
+    if not high:
+        return False
     factors = heights[:, low:]
     for vector in range(len(values)):
         near = values[vector][first + low : first + high]
@@ -88,6 +90,7 @@ def _spread(targets: Any, sources: Any, values: Array, rule: Any, heights: Array
             products = five_products(near, 0, factors, five)
             for index in range(5):
                 store(sums, (five[index] * per_target + vector * per_vector,), products[index])
+    return True
 
 
 @piece
@@ -97,7 +100,7 @@ def _step(unit: int, totals: Array, change: Any) -> None:
     features = weight.shape[1]
     mass = totals[features]
     gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
-    for k in range(features):
+    for k in range(features if gain or masked else 0):
         if masked:
             mass = totals[features + k]
             gain = 1 / max(mass, floor) if mass > MIN_MASS else 0.0
@@ -118,9 +121,9 @@ def _pull_units(start: int, stop: int, units: Any, hits: Hits, rule: Any, change
             (units[0][first:last], units[1][first:last]),
             (hits.downs, hits.acrosses, 0),
         )
-        _spread(targets, sources, hits.values, rule, heights, (sums, width, DOUBLES))
-        for unit in range(first, last):
-            _step(unit, sums[(unit - first) * width :], change)
+        if _spread(targets, sources, hits.values, rule, heights, (sums, width, DOUBLES)):
+            for unit in range(first, last):
+                _step(unit, sums[(unit - first) * width :], change)
 
 
 @allocating_piece
@@ -132,21 +135,25 @@ def _pull_columns(start: int, stop: int, lattice: Any, hits: Hits, rule: Any, ch
     heights = empty((TARGETS, len(origin)), np.float64)
     along = empty(5 * width * filled, np.float64)
     sums = empty(TARGETS * 5 * width, np.float64)
+    reaching = zeros(filled + DOUBLES, np.float64)
     for col in range(start, stop, 5):
-        count = min(5, stop - col)
+        count, kept = min(5, stop - col), 0
         for row in range(filled):
             first, last = hits.bounds[row], hits.bounds[row + 1]
             sources = origin[: last - first], hits.acrosses[first:last], first
-            out = along[row * DOUBLES :], width * filled, DOUBLES * filled
-            _spread((origin[:count], cols[col:]), sources, hits.values, rule, heights, out)
+            out = along[kept * DOUBLES :], width * filled, DOUBLES * filled
+            reaching[kept] = hits.rows[row]
+            kept += _spread((origin[:count], cols[col:]), sources, hits.values, rule, heights, out)
         values = along[: count * width * filled].reshape(count * vectors, filled, DOUBLES)
         for first in range(0, len(rows), TARGETS):
             targets, out = (rows[first : first + TARGETS], origin), (sums, count * width, DOUBLES)
-            _spread(targets, (hits.rows, origin, 0), values, rule, heights, out)
-            for index in range(len(targets[0]) * count):
-                unit = site_units[(first + index // count) * len(cols) + col + index % count]
-                if unit >= 0:
-                    _step(unit, sums[index * width :], change)
+            if not _spread(targets, (reaching[:kept], origin, 0), values, rule, heights, out):
+                continue
+            for row in range(len(targets[0])):
+                for index in range(count):
+                    unit = site_units[first + row, col + index]
+                    if unit >= 0:
+                        _step(unit, sums[(row * count + index) * width :], change)
 
 
 @allocating_piece
@@ -178,11 +185,13 @@ def _gather_hits(totals: Array, features: int, downs: Array, acrosses: Array) ->
 def _pull(team: Team, totals: Array, lattice: Any, by_axes: bool, rule: Any, change: Any) -> bool:
     rows, cols, sites = lattice
     downs, acrosses = empty(len(sites), np.float64), empty(len(sites), np.float64)
-    site_units = empty(len(rows) * len(cols), np.int64)
-    site_units[:] = -1
-    for unit, site in enumerate(sites):
-        row, col = divmod(site, len(cols))
-        downs[unit], acrosses[unit], site_units[site] = rows[row], cols[col], unit
+    site_units, unit = empty((len(rows), len(cols)), np.int64), 0
+    for row in range(len(rows)):
+        for col in range(len(cols)):
+            site_units[row, col] = -1
+            if unit < len(sites) and sites[unit] == row * len(cols) + col:
+                downs[unit], acrosses[unit], site_units[row, col] = rows[row], cols[col], unit
+                unit += 1
     hits = _gather_hits(totals, change[0].shape[1], downs, acrosses)
     per_sum = 2.0 * totals.shape[1] + 50
     if by_axes:
