@@ -45,7 +45,7 @@ def _unit_totals(team: Team, x: Array, winners: Array, weights: Array, totals: A
 def unit_totals(x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int) -> Tensor:
     rows = as_array(x)
     # The shape alone sets the slices, so the order of the sums is the same on any team.
-    slices = 1 << min(4, (len(rows) // (32 * units + 1000)).bit_length())
+    slices = 1 << min(4, (len(rows) // (16 * units + 500)).bit_length())
     totals = np.zeros((slices, units, rows.shape[1] + 1))
     weights = np.empty(0) if sample_weight is None else as_array(sample_weight.double())
     _unit_totals(current_team(), rows, as_array(winners), weights, totals)

@@ -89,15 +89,15 @@ def fill_tile(x: Array, first: int, scale: Any, shift: Array, tile: Array) -> No
     """``x * scale - shift`` from row `first`, one a column. Past its end, the last row repeats."""
     lanes, features = lanes_of(tile), x.shape[1]
     side = lanes * LINE // BYTES
-    for col in range(0, features, side):
-        for lane in range(0, lanes, side):
+    for lane in range(0, lanes, side):
+        for col in range(0, features, side):
             square = columns(x, (first + lane, col), tile)
             for k in range(side):
                 if col + k < features:
                     store(tile, (col + k, lane), square[k] * scale - item(shift, (col + k,)))
-        # The same share of the next tile's rows, but in the order in which they are stored.
-        for line in range(0, lanes * side, LINE * lanes_of(x) // BYTES):
-            prefetch(x, (first + lanes, col * lanes + line))
+            # The same share of the next tile's rows, but in the order in which they are stored.
+            for line in range(0, side * side, LINE * lanes_of(x) // BYTES):
+                prefetch(x, (first + lanes + lane, col * side + line))
 
 
 @piece
