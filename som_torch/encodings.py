@@ -8,9 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from som_torch import functional
+from som_torch.checks import all_finite
 from som_torch.kernels import is_plain, reference
 
 OUTPUTS = ("winner", "prototype", "distance", "soft", "triangle", "threshold")
+
+
+def _known_finite(x: Tensor) -> bool:
+    return is_plain(x) and all_finite(x.detach())
 
 
 def prototypes(x: Tensor, weight: Tensor, winners: Tensor) -> Tensor:
@@ -25,7 +30,8 @@ def prototypes(x: Tensor, weight: Tensor, winners: Tensor) -> Tensor:
     chosen = chosen.to(x.dtype)
     if functional.needs_no_gradient(x):
         return chosen
-    x = torch.where(x.isfinite(), x, 0)
+    if not _known_finite(x):
+        x = torch.where(x.isfinite(), x, 0)
     return chosen + (x - x.detach())
 
 
@@ -58,12 +64,40 @@ def _codes(
 ) -> Tensor:
     dtype = x.dtype if x.is_floating_point() else weight.dtype
     if output == "threshold":
-        usable = reference.usable_rows(x, distance.masked)[:, None]
-        rows = torch.where(usable, functional.as_float(torch.where(x.isfinite(), x, 0)), math.nan)
-        # A copy, because the update that follows must not change what backward reads.
-        values = F.linear(rows, filters(weight.detach(), distance).to(rows.dtype, copy=True))
+        return reference.encode(output, _products(x, weight, distance), parameter).to(dtype)
+    if output == "distance":
+        return functional.distances(x, weight, distance).to(dtype)
+
+    def in_float64(rows: Tensor) -> Tensor:
+        table = functional.distances(rows.to(reference.widest(x.device)), weight, distance)
+        return reference.encode(output, table, parameter).to(dtype)
+
+    if not is_plain(x):
+        return in_float64(x)
+    table = functional.distances(x, weight, distance)
+    far = _cancelling_rows(output, table.detach(), parameter)
+    if not len(far):
+        return reference.encode(output, table, parameter).to(dtype)
+    result = reference.encode(output, table.index_fill(0, far, 1), parameter).to(dtype)
+    return result.index_copy(0, far, in_float64(x[far]))
+
+
+def _cancelling_rows(output: str, table: Tensor, temperature: float) -> Tensor:
+    """Soft and triangle codes subtract distances, and for these rows float32 is too short."""
+    if table.dtype == torch.float64:
+        return table.new_empty(0)
+    if output == "triangle":
+        margin = (0.97 * table.mean(1) - table.amin(1)).nan_to_num_(0, 0)
     else:
-        # The other codes subtract distances from each other, which takes all their digits.
-        rows = x if output == "distance" else x.to(reference.widest(x.device))
-        values = functional.distances(rows, weight, distance)
-    return reference.encode(output, values, parameter).to(dtype)
+        margin = (8 * math.sqrt(temperature) if 1e-30 < temperature < 1e30 else 0) - table.amin(1)
+    return (margin <= 0).nonzero()[:, 0]
+
+
+def _products(x: Tensor, weight: Tensor, distance: functional.Distance) -> Tensor:
+    rows = functional.as_float(x)
+    if not _known_finite(rows):
+        usable = reference.usable_rows(rows, distance.masked)[:, None]
+        rows = torch.where(usable, torch.where(rows.isfinite(), rows, 0), math.nan)
+    # A copy, because the update that follows must not change what backward reads.
+    copy = not functional.needs_no_gradient(x)
+    return F.linear(rows, filters(weight.detach(), distance).to(rows.dtype, copy=copy))

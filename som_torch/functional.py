@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from som_torch import kernels
+from som_torch.gradients import EuclideanDistances
 from som_torch.grid import Grid, Lattice
 from som_torch.kernels import reference
 from som_torch.kernels.reference import block_rows, directions, power_of_two, usable_rows, widest
@@ -61,11 +62,14 @@ def _points(x: Tensor, weight: Tensor, distance: Distance) -> tuple[Tensor, Tens
     return (kernels.directions(x), kernels.directions(weight)) if distance.angular else (x, weight)
 
 
+def _is_eager(x: Tensor) -> bool:
+    """Whether `x` is a plain CPU tensor, which at most ordinary autograd differentiates."""
+    return kernels.is_plain(x) and forward_ad.unpack_dual(x).tangent is None
+
+
 def needs_no_gradient(x: Tensor) -> bool:
     """Whether it is certain that nothing will differentiate with respect to `x`."""
-    if not kernels.is_plain(x) or (x.requires_grad and torch.is_grad_enabled()):
-        return False
-    return forward_ad.unpack_dual(x).tangent is None
+    return not (x.requires_grad and torch.is_grad_enabled()) and _is_eager(x)
 
 
 def reported(norms: Tensor, distance: Distance) -> Tensor:
@@ -91,7 +95,7 @@ def nearest(
 def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tensor:
     """``(rows, units)`` distances, differentiable in `x`; NaN for a row with no winner.
 
-    They are computed in float64, and come in a type at least as wide as that of `x`.
+    They come in a type at least as wide as that of `x`.
     """
     if needs_no_gradient(x):
         table = kernels.distances(*_points(x, weight, distance), distance.p, distance.masked)
@@ -101,6 +105,8 @@ def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tens
         usable = usable_rows(x, False)[:, None]
         x = torch.where(usable, directions(torch.where(usable, x, 0)), math.nan)
         weight = directions(weight)
+    if distance.p == 2 and _is_eager(x):
+        return reported(EuclideanDistances.apply(x, weight, distance.masked), distance)
     return reported(reference.distances(x, weight, distance.p, distance.masked), distance)
 
 

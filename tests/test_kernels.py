@@ -1,5 +1,6 @@
 """Every back end against float64 oracles and against the reference."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -85,6 +86,40 @@ def test_winners_are_right_on_a_large_map(kind):
     assert torch.allclose(distances, torch.from_numpy(table.min(1)).to(x.dtype), atol=1e-44)
 
 
+@pytest.mark.parametrize("rows", [1, 7, 130])
+@pytest.mark.parametrize("p", [2, math.inf])
+@pytest.mark.parametrize("kind", LARGE_DATA)
+def test_ranks_and_distances_on_hard_data(kind, p, rows):
+    x, weight = (LARGE_DATA[kind](count).repeat(1, 2) for count in (130, 203))
+    table = true_distances(x[:rows], weight, p)
+    for k in (1, 5):
+        ranks = kernels.ranks(x[:rows], weight, p, False, k).view(k, rows).T.numpy()
+        found = np.take_along_axis(table, ranks, 1)
+        np.testing.assert_allclose(found, np.sort(table)[:, :k], rtol=1e-12)
+    expected = torch.from_numpy(table).to(x.dtype)
+    found = kernels.distances(x[:rows], weight, p, False)
+    torch.testing.assert_close(found, expected, rtol=2e-6, atol=1e-44)
+
+
+@pytest.mark.parametrize("scale", [2.0**700, 2.0**-700])
+def test_float64_distances_at_any_scale(scale):
+    x, weight = torch.rand(20, 5, dtype=torch.float64), torch.rand(9, 5, dtype=torch.float64)
+    table = kernels.distances(x * scale, weight * scale, 2, False)
+    np.testing.assert_allclose(table / scale, true_distances(x, weight), rtol=1e-12)
+
+
+@pytest.mark.parametrize("features", [1, 2, 3, 4])
+def test_winners_among_crowded_points(features):
+    """Many units lie within float32's error of the best score, in any groups and classes."""
+    x, weight = (
+        torch.randint(2, (count, 1)) + 1e-3 * torch.rand(count, features) for count in (300, 2003)
+    )
+    for points in (x, weight):
+        points[::2] = torch.rand_like(points[::2])
+    winners = kernels.nearest(x, weight, 2, False, False)[0]
+    assert winners.tolist() == true_distances(x, weight).argmin(1).tolist()
+
+
 @pytest.mark.parametrize("p", [2, 1, math.inf])
 @pytest.mark.parametrize("kind", LARGE_DATA)
 def test_the_online_rule_picks_float64_winners_on_hard_data(kind, p):
@@ -136,7 +171,7 @@ def test_ties_go_to_the_lowest_index(device, seed, rows, features, units, p, mas
 
 @given(
     seeds,
-    st.integers(0, 50),
+    st.integers(0, 200),
     st.integers(1, 20),
     st.integers(1, 100),
     st.sampled_from([2, 1, math.inf]),
@@ -156,17 +191,26 @@ def test_all_distances_and_their_ranks(device, seed, rows, features, units, p, m
     np.testing.assert_allclose(np.take_along_axis(table, ranks, 1), np.sort(table)[:, :k])
 
 
+@pytest.mark.parametrize("spare", [0, 70])
 @pytest.mark.parametrize("units", [1, 7])
 @pytest.mark.parametrize("p", [2, 1, math.inf])
-def test_unusable_rows_have_no_winner(device, p, units):
+def test_unusable_rows_have_no_winner(device, p, units, spare):
     x = torch.tensor([[0, 1], [math.nan, 1], [1, -math.inf], [math.nan, math.nan]])
+    x = torch.cat([x, x[:1].expand(spare, 2)])
     for masked, usable in ((False, [1, 0, 0, 0]), (True, [1, 1, 0, 0])):
+        usable += [1] * spare
         winners, distances = kernels.nearest(
             *moved(device, x, torch.rand(units, 2)), p, masked, True
         )
         assert (winners >= 0).tolist() == distances.isfinite().tolist() == usable
         table = kernels.distances(*moved(device, x, torch.rand(units, 2)), p, masked)
         assert (~table.isnan()).sum(1).tolist() == [units * good for good in usable]
+        for good, row in zip(usable, x[:4]):
+            rows = torch.cat([x[:1].expand(spare, 2), row[None]])
+            with (
+                contextlib.nullcontext() if good else pytest.raises(ValueError, match="not finite")
+            ):
+                kernels.ranks(*moved(device, rows, torch.rand(units, 2)), p, masked, 1)
 
 
 @given(
@@ -193,6 +237,21 @@ def test_scan_agrees_with_the_reference(device, seed, grid, features, neighborho
     found = functional.scan(*moved(device, weight, samples, *rule))
     for result, expected in zip(found, on_reference(functional.scan, weight, samples, *rule)):
         torch.testing.assert_close(result.cpu(), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scan_with_a_narrow_neighborhood_on_a_long_ring(dtype, masked):
+    weight, samples = torch.randn(1, 150, 13, dtype=dtype), torch.randn(1, 300, 13)
+    if masked:
+        samples[:, ::3, 4] = math.nan
+    rates = torch.full((300,), 0.2), torch.linspace(1.5, 0, 300)
+    rule = Grid((150,), periodic=True), NEIGHBORHOODS["gaussian"], Distance(masked=masked)
+    found = functional.scan(weight, samples, *rates, *rule)
+    expected = on_reference(functional.scan, weight, samples, *rates, *rule)
+    tolerance = 1e-12 if dtype == torch.float64 else 1e-5
+    torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=tolerance)
+    torch.testing.assert_close(found[2], expected[2], rtol=1e-5, atol=0)
 
 
 @given(

@@ -65,6 +65,32 @@ def test_codes_are_the_same_with_gradients_and_in_blocks(output, distance, monke
     assert x.grad.isfinite().all() and x.grad.any() and not x.grad[7].any()
 
 
+@pytest.mark.parametrize("output", ["distance", "soft", "triangle"])
+def test_float32_codes_and_gradients_hold_for_rows_very_near_and_very_far(output):
+    som = SOM1d(4, 9, output=output, temperature=50.0).eval()
+    som.weight[:4] += 1000
+    x = torch.cat([som.weight + 1e-3, torch.randn(5, 4), torch.randn(5, 4) * 30 - 300])
+    x, wide, upstream = x.requires_grad_(), x.detach().double().requires_grad_(), torch.randn(19, 9)
+    d = (wide[:, None] - som.weight).norm(dim=-1)
+    expected = {
+        "distance": d,
+        "soft": (-(d**2) / 50).softmax(1),
+        "triangle": (d.mean(1, keepdim=True) - d).relu(),
+    }[output]
+    result = som(x)
+    torch.testing.assert_close(result, expected.float(), rtol=3e-5, atol=1e-7)
+    (gradient,) = torch.autograd.grad(expected, wide, upstream.double())
+    (found,) = torch.autograd.grad(result, x, upstream)
+    torch.testing.assert_close(found, gradient.float(), rtol=1e-4, atol=1e-5)
+
+
+def test_distances_have_second_and_batched_derivatives_and_may_be_written_to():
+    som = SOM1d(3, 5, output="distance").double().eval()
+    x = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: som(x).neg_(), x, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(som, x)
+
+
 def test_one_far_unit_spoils_neither_distances_nor_ranks():
     som, x = SOM1d(1, 70, output="distance").eval(), torch.tensor([[30.25]], requires_grad=True)
     som.weight.copy_(torch.arange(70.0)[:, None])[0] = 1e9

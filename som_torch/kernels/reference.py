@@ -134,9 +134,7 @@ def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
     """``(rows, units)`` p-norms, taken in float64 and differentiable in `x`; NaN if unusable."""
     usable = usable_rows(x, masked)[:, None]
     present, wide = x.isfinite() & usable, widest(x.device)
-    # The median of three units, which one far unit cannot drag away from the rest.
-    first, middle, last = weight[0], weight[len(weight) // 2], weight[-1]
-    center = first.minimum(last).maximum(first.maximum(last).minimum(middle)).to(wide)[None]
+    center = center_of(weight).to(wide)
     # Centering also gives autograd its own copy, which a later update cannot touch.
     rows, units = torch.where(present, x - center, 0), weight - center
     mask, spoiled = present.to(wide), torch.where(usable, 0.0, math.nan)
@@ -156,6 +154,12 @@ def distances(x: Tensor, weight: Tensor, p: float, masked: bool) -> Tensor:
     else:
         table = torch.cdist(rows, units, p)
     return (table + spoiled).to(x.dtype)
+
+
+def center_of(weight: Tensor) -> Tensor:
+    """``(1, features)``: the median of three units, which one far unit cannot drag away."""
+    first, middle, last = weight[0], weight[len(weight) // 2], weight[-1]
+    return first.minimum(last).maximum(first.maximum(last).minimum(middle))[None]
 
 
 def _row_squares(x: Tensor) -> Tensor:

@@ -140,13 +140,7 @@ def _winner(blocks: Array, screen: Screen, sample: Array, p: Norm, angular: bool
 @piece
 def _pull_lanes(blocks: Array, copies: Array, unit: int, gain: Any, sample: Array, p: Norm) -> None:
     """Move as many units, from this one, as `gain` has lanes."""
-    lanes, unit = np.uint64(lanes_of(blocks)), np.uint64(unit)
-    block, lane, group, place = (
-        unit // lanes,
-        unit % lanes,
-        unit // np.uint64(WIDE),
-        unit % np.uint64(WIDE),
-    )
+    (block, lane), (group, place) = divmod(unit, lanes_of(blocks)), divmod(unit, WIDE)
     for k in range(len(sample)):
         if p is None or sample[k] == sample[k]:
             values = load_like(blocks, (block, k, lane), gain)
