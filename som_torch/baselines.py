@@ -5,19 +5,33 @@ image's own ``(height, width)``.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from som_torch.checks import check_count, check_images
+from som_torch.kernels.reference import block_rows
 from som_torch.patches import as_pixels, brightness, check_sizes
 from som_torch.pooling import PyramidHistogram
 
 
 def _pixels(images: Tensor, gray: bool) -> Tensor:
-    check_images(images)
     return brightness(as_pixels(images)) if gray else as_pixels(images)
+
+
+def _by_blocks(
+    features: Callable[[Tensor, Tensor | None], Tensor], images: Tensor, sizes: Tensor | None
+) -> Tensor:
+    """Small temporaries stay in the cache: several times faster on a large batch."""
+    check_images(images)
+    sizes = None if sizes is None else check_sizes(sizes, images)
+    step = block_rows(4 * math.prod(images.shape[1:]), images)
+    if torch.compiler.is_compiling() or len(images) <= step:
+        return features(images, sizes)
+    blocks = (slice(start, start + step) for start in range(0, len(images), step))
+    return torch.cat([features(images[b], None if sizes is None else sizes[b]) for b in blocks])
 
 
 class Icon(nn.Module):
@@ -32,6 +46,7 @@ class Icon(nn.Module):
         self.size, self.gray = check_count("icon size", size), gray
 
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
+        check_images(images)
         pixels = _pixels(images, self.gray)
         if sizes is None:
             return self._shrink(pixels)
@@ -61,6 +76,9 @@ class PHOG(nn.Module):
         self.pyramid = PyramidHistogram(bins, levels)
 
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
+        return _by_blocks(self._features, images, sizes)
+
+    def _features(self, images: Tensor, sizes: Tensor | None) -> Tensor:
         pixels = _pixels(images, self.gray).float()
         batch, channels = pixels.shape[:2]
         down = (pixels[..., 2:, 1:-1] - pixels[..., :-2, 1:-1]).flatten(0, 1)
@@ -68,9 +86,7 @@ class PHOG(nn.Module):
         # The nudge puts exact horizontals and verticals in one bin on every device.
         turns = torch.atan2(down, across).nan_to_num_().mul_(self.bins / math.pi)
         bins = turns.add_(self.bins + 1e-4).long() % self.bins
-        inner = (
-            None if sizes is None else check_sizes(sizes, images).repeat_interleave(channels, 0) - 2
-        )
+        inner = None if sizes is None else sizes.repeat_interleave(channels, 0) - 2
         features = self.pyramid.weighted(bins, torch.hypot(down, across), inner)
         return features.reshape(batch, channels * features.shape[1])
 
@@ -88,10 +104,13 @@ class ColorHistogram(nn.Module):
         self.pyramid = PyramidHistogram(bins**channels, levels)
 
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
-        pixels = _pixels(images, gray=False)
+        return _by_blocks(self._features, images, sizes)
+
+    def _features(self, images: Tensor, sizes: Tensor | None) -> Tensor:
+        pixels = as_pixels(images)
         if pixels.shape[1] != self.channels:
             raise ValueError(f"images must have {self.channels} channels, got {pixels.shape[1]}")
         steps = (pixels * self.bins).long().clamp_(0, self.bins - 1)
         places = self.bins ** torch.arange(self.channels, device=steps.device).flip(0)
         colors = torch.where(pixels.sum(1).isfinite(), (steps * places[:, None, None]).sum(1), -1)
-        return self.pyramid(colors, None if sizes is None else check_sizes(sizes, images))
+        return self.pyramid(colors, sizes)

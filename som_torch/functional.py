@@ -127,10 +127,7 @@ def unit_totals(
     Totals add up over batches and processes.
     """
     x = as_float(x.detach() if x.requires_grad else x)
-    if not masked:
-        return kernels.unit_totals(x, winners, sample_weight, units)
-    both = torch.cat([x.nan_to_num(), x.isfinite().to(x.dtype)], 1)
-    return kernels.unit_totals(both, winners, sample_weight, units)[:, :-1]
+    return kernels.unit_totals(x, winners, sample_weight, units, masked)
 
 
 @functools.lru_cache(maxsize=16)

@@ -346,7 +346,7 @@ def operations():
         "nearest": (x, weight, 2.0, False, True),
         "distances": (x, weight, 2.0, False),
         "ranks": (x, weight, 2.0, False, 3),
-        "unit_totals": (x, torch.arange(9) % 6, None, 6),
+        "unit_totals": (x, torch.arange(9) % 6, None, 6, True),
         "pull": (
             weight,
             torch.rand(6, 5).double(),

@@ -223,7 +223,9 @@ def test_baselines_on_images_with_known_answers():
 
 
 @pytest.mark.parametrize("baseline", [Icon(3), PHOG(), ColorHistogram()])
-def test_baselines_ignore_padding(baseline):
+@pytest.mark.parametrize("block", [1, 1 << 21])
+def test_baselines_ignore_padding(baseline, block, monkeypatch):
+    monkeypatch.setattr("som_torch.kernels.reference.BLOCK_VALUES", block)
     images = torch.rand(2, 3, 12, 12)
     expected = torch.cat([baseline(images[:1]), baseline(images[1:, :, :7, :9])])
     torch.testing.assert_close(baseline(images, torch.tensor([[12, 12], [7, 9]])), expected)

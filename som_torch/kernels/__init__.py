@@ -141,9 +141,12 @@ def directions(x: Tensor) -> Tensor:
     return x.new_empty((x.shape[0], x.shape[1] + 1), dtype=reference.widest(x.device))
 
 
-@_operation("unit_totals(Tensor x, Tensor winners, Tensor? sample_weight, int units) -> Tensor")
-def unit_totals(x: Tensor, _winners: Tensor, _sample_weight: Tensor | None, units: int) -> Tensor:
-    return x.new_empty((units, x.shape[1] + 1), dtype=reference.widest(x.device))
+@_operation(
+    "unit_totals(Tensor x, Tensor winners, Tensor? sample_weight, int units, bool masked) -> Tensor"
+)
+def unit_totals(x: Tensor, _winners: Tensor, _weights: Any, units: int, masked: bool) -> Tensor:
+    width = x.shape[1] + (x.shape[1] if masked else 1)
+    return x.new_empty((units, width), dtype=reference.widest(x.device))
 
 
 @_operation(

@@ -203,10 +203,13 @@ def power_of_two(peak: Tensor) -> Tensor:
     return torch.where(peak > 0, -peak.log2().ceil(), 0).clamp(-limit, limit).exp2()
 
 
-def unit_totals(x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int) -> Tensor:
-    """``(units, features + 1)``: the sum of the rows that each unit won, then their count."""
-    totals = x.new_zeros((units + 1, x.shape[1] + 1), dtype=widest(x.device))
-    rows = F.pad(x.to(totals.dtype), (0, 1), value=1)
+def unit_totals(
+    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool
+) -> Tensor:
+    """Each unit's sum of the rows that it won, then their count (one a feature if `masked`)."""
+    x = x.to(widest(x.device))
+    rows = torch.cat([x.nan_to_num(), x.isfinite()], 1) if masked else F.pad(x, (0, 1), value=1)
+    totals = rows.new_zeros((units + 1, rows.shape[1]))
     if sample_weight is not None:
         rows = rows * sample_weight[:, None]
     # Unlike index_add_, this adds in a fixed order on CUDA. Winner -1 lands in the spare row.

@@ -84,16 +84,17 @@ def measure(rows: Array, row: int, weight: Array, unit: int, scale: float, p: No
     whole = (features - 1) // SHORT * SHORT
     gap = load_doubles(rows, (row, whole), features - whole)
     gap = gap - load_doubles(weight, (unit, whole), features - whole)
-    size = _fold_present(p, full(gap, 0), gap * scale)
+    size = fold_present(p, full(gap, 0), gap * scale, gap)
     for k in range(0, whole, SHORT):
         gap = load_doubles(rows, (row, k), SHORT) - load_doubles(weight, (unit, k), SHORT)
-        size = _fold_present(p, size, gap * scale)
+        size = fold_present(p, size, gap * scale, gap)
     return total(size) if p is None or p <= 2 else -lowest(0 - size)
 
 
 @piece
-def _fold_present(p: Norm, so_far: Any, gap: Any) -> Any:
-    return fold(p, so_far, gap if p is None else where(gap == gap, gap, 0))
+def fold_present(p: Norm, so_far: Any, gap: Any, value: Any) -> Any:
+    """`fold`, less the lanes in which `value` is missing."""
+    return fold(p, so_far, gap if p is None else where(value == value, gap, 0))
 
 
 @piece

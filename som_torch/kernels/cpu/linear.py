@@ -19,7 +19,7 @@ ROWS = 16
 @piece
 def _add_rows(start: int, stop: int, x: Array, winners: Array, weights: Array, out: Any) -> None:
     """An item is one slice of the rows, with totals of its own, and one range of the units."""
-    totals, ranges = out
+    totals, ranges, masked = out
     slices, units, features = len(totals), totals.shape[1], x.shape[1]
     for item in range(start, stop):
         part, share = divmod(item, ranges)
@@ -28,27 +28,37 @@ def _add_rows(start: int, stop: int, x: Array, winners: Array, weights: Array, o
             unit = winners[row]
             if low <= unit < high:
                 weight = weights[row] if len(weights) else 1.0
+                if masked:
+                    counts = sums[unit][features:]
+                    for k in range(features):
+                        present = x[row, k] == x[row, k]
+                        sums[unit, k] += weight * x[row, k] if present else 0.0
+                        counts[k] += weight if present else 0.0
+                    continue
                 for k in range(features):
                     sums[unit, k] += weight * x[row, k]
                 sums[unit, features] += weight
 
 
 @kernel
-def _unit_totals(team: Team, x: Array, winners: Array, weights: Array, totals: Array) -> None:
+def _unit_totals(team: Team, x: Array, winners: Array, weights: Array, out: Any) -> None:
+    totals, masked = out
     # Each range reads all the winners, which pays only for long rows.
     ranges = -(-team[1] // len(totals)) if x.shape[1] >= 64 else 1
     items = len(totals) * ranges
     parts = divide(team, items, 8.0 * len(x) * (x.shape[1] + 8) / items, 1)
-    run_parts(_add_rows, parts, (x, winners, weights, (totals, ranges)))
+    run_parts(_add_rows, parts, (x, winners, weights, (totals, ranges, masked)))
 
 
-def unit_totals(x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int) -> Tensor:
+def unit_totals(
+    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool
+) -> Tensor:
     rows = as_array(x)
     # The shape alone sets the slices, so the order of the sums is the same on any team.
     slices = 1 << min(4, (len(rows) // (16 * units + 500)).bit_length())
-    totals = np.zeros((slices, units, rows.shape[1] + 1))
+    totals = np.zeros((slices, units, rows.shape[1] + (rows.shape[1] if masked else 1)))
     weights = np.empty(0) if sample_weight is None else as_array(sample_weight.double())
-    _unit_totals(current_team(), rows, as_array(winners), weights, totals)
+    _unit_totals(current_team(), rows, as_array(winners), weights, (totals, masked))
     return torch.from_numpy(totals.sum(0) if slices > 1 else totals[0])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, unfolded
+from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, fold_present, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.neighborhood import influence
@@ -34,7 +34,7 @@ from som_torch.kernels.cpu.simd import (
     where,
 )
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
-from som_torch.kernels.cpu.tiles import fold_gap, roundoff
+from som_torch.kernels.cpu.tiles import roundoff
 
 # What a block of units holds after its weights. A lane without a unit has a penalty of inf.
 ROW, COL, INDEX, PENALTY = range(4)
@@ -88,8 +88,9 @@ def _screen_sizes(screen: Screen, p: Norm) -> None:
         # Two sums, because each must wait for its last addition.
         even = odd = load_wide(copies, (group, features, 0))
         for k in range(0, features, 2):
-            even = fold_gap(p, even, item(sample, (k,)) - load_wide(copies, (group, k, 0)))
-            odd = fold_gap(p, odd, item(sample, (k + 1,)) - load_wide(copies, (group, k + 1, 0)))
+            first, second = full(even, item(sample, (k,))), full(even, item(sample, (k + 1,)))
+            even = fold_present(p, even, first - load_wide(copies, (group, k, 0)), first)
+            odd = fold_present(p, odd, second - load_wide(copies, (group, k + 1, 0)), second)
         store(sizes, (group * WIDE,), max(even, odd) if p is not None and p > 2 else even + odd)
 
 
@@ -98,7 +99,8 @@ def _screen(screen: Screen, sample: Array, p: Norm) -> tuple[int, float, float]:
     """The winner if it is certain or else -1, its size, and the most that a winner's can be."""
     sizes, lengths = screen.sizes, full(screen.sample, TINY)
     for k in range(0, len(sample), LANES):
-        lengths = fold_gap(p, lengths, load(screen.sample, (k,)))
+        values = load(screen.sample, (k,))
+        lengths = fold_present(p, lengths, values, values)
     _screen_sizes(screen, p)
     best = full(sizes, np.inf)
     for unit in range(0, len(sizes), LANES):
@@ -109,10 +111,10 @@ def _screen(screen: Screen, sample: Array, p: Norm) -> tuple[int, float, float]:
     limit = fold(p, 0.0, reach + unfolded(p, np.float64(total(lengths))) * roundoff(0))
     close = winner = 0
     for first in range(0, len(sizes), WIDE):
-        values = load_wide(sizes, (first,))
-        equal = bits(values == least)
+        group = load_wide(sizes, (first,))
+        equal = bits(group == least)
         winner += (first + trailing_zeros(equal)) * (equal != 0)
-        close += count_ones(~bits(limit < values))
+        close += count_ones(~bits(limit < group))
     # The size is reported too, so it must be nearly right.
     return winner if close == 1 and limit < least * 1.001 else -1, least, limit
 

@@ -84,7 +84,7 @@ def _measure_parts(
             continue
         fill_tile(weight, first, 1, origin, tile)
         for top in range(0, len(rows), 5):
-            five = five_norms(p, tile, rows, five_from(top, len(rows)))
+            five = five_norms(p, tile, rows, five_from(top, len(rows)), False)
             for index in range(5):
                 row = top + index
                 if row < len(rows):

@@ -22,6 +22,7 @@ from som_torch.kernels.cpu.codebook import (
     Codebook,
     Norm,
     fold,
+    fold_present,
     measure,
 )
 from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
@@ -182,52 +183,51 @@ def roundoff(terms: int) -> float:
 
 
 @piece
-def fold_gap(p: Norm, so_far: Any, gap: Any) -> Any:
-    """`fold`, less missing values: `max` drops a NaN on its left."""
-    if p is None:
-        return fold(None, so_far, gap)
-    if p == np.inf:
-        return max(abs(gap), so_far)
-    return max(gap * gap if p == 2 else abs(gap), 0) + so_far
+def _fold_pair(p: Norm, so_far: Any, values: Any, point: Any, tile_misses: bool) -> Any:
+    # Testing an operand and not the gap takes one comparison for many products.
+    return fold_present(p, so_far, values - point, values if tile_misses else full(values, point))
 
 
 @piece
-def _five_folds(p: Norm, tile: Array, points: Array, rows: Any) -> Any:
+def _five_folds(p: Norm, tile: Array, points: Array, rows: Any, tile_misses: bool) -> Any:
     r0, r1, r2, r3, r4 = rows
     s0 = s1 = s2 = s3 = s4 = full(tile, 0)
     for k in range(points.shape[1]):
         values = load(tile, (k, 0))
-        s0 = fold_gap(p, s0, values - item(points, (r0, k)))
-        s1 = fold_gap(p, s1, values - item(points, (r1, k)))
-        s2 = fold_gap(p, s2, values - item(points, (r2, k)))
-        s3 = fold_gap(p, s3, values - item(points, (r3, k)))
-        s4 = fold_gap(p, s4, values - item(points, (r4, k)))
+        s0 = _fold_pair(p, s0, values, item(points, (r0, k)), tile_misses)
+        s1 = _fold_pair(p, s1, values, item(points, (r1, k)), tile_misses)
+        s2 = _fold_pair(p, s2, values, item(points, (r2, k)), tile_misses)
+        s3 = _fold_pair(p, s3, values, item(points, (r3, k)), tile_misses)
+        s4 = _fold_pair(p, s4, values, item(points, (r4, k)), tile_misses)
     return s0, s1, s2, s3, s4
 
 
 @piece
-def five_norms(p: Norm, tile: Array, points: Array, rows: Any) -> Any:
-    """The `fold` of the gaps between each column of `tile` and five `rows` of `points`."""
+def five_norms(p: Norm, tile: Array, points: Array, rows: Any, tile_misses: bool) -> Any:
+    """The `fold` of the gaps between each column of `tile` and five `rows` of `points`.
+
+    Values may be missing in the tile if `tile_misses`, and else in the points.
+    """
     # With constants, each norm gets a loop of its own.
     if p is None:
-        return _five_folds(None, tile, points, rows)
+        return _five_folds(None, tile, points, rows, tile_misses)
     if p == 1:
-        return _five_folds(1.0, tile, points, rows)
+        return _five_folds(1.0, tile, points, rows, tile_misses)
     if p == 2:
-        return _five_folds(2.0, tile, points, rows)
-    return _five_folds(np.inf, tile, points, rows)
+        return _five_folds(2.0, tile, points, rows, tile_misses)
+    return _five_folds(np.inf, tile, points, rows, tile_misses)
 
 
 @piece
 def _score_by_differences(p: float, book: Codebook, scratch: Scratch) -> Any:
     tile, groups, scaled, features = scratch.tile, scratch.groups, book.scaled, len(book.shift)
     for group in range(len(groups)):
-        norms = five_norms(p, tile, scaled, _group(5 * group))
+        norms = five_norms(p, tile, scaled, _group(5 * group), True)
         _keep(_added(norms, 1, book.starts, 5 * group), group, groups, scratch.classes)
     size = poison = full(tile, 0)
     for k in range(features):
         values = load(tile, (k, 0))
-        size = fold_gap(p, size, values)
+        size = fold_present(p, size, values, values)
         poison = values * 0 + poison
     error = (size + book.radius) * (4 * roundoff(1 if p == np.inf else features)) + TINY
     # An empty row scores 0 everywhere; the second look must see it even with a single unit.
