@@ -73,7 +73,7 @@ def unfolded(p: Norm, size: float) -> float:
 def first_precision(weight: Array, p: Norm) -> int:
     """The precision that is fastest on ordinary data."""
     units, features = weight.shape
-    pays = units >= 32 and 12 <= features <= 1 << 16
+    pays = units >= 32 and 6 <= features <= 1 << 16
     return COARSE if _HAS_PAIRS and pays and p is None else FINE
 
 
