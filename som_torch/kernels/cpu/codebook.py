@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from som_torch.kernels.cpu.access import load_doubles
 from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
 from som_torch.kernels.cpu.memory import empty, zeros
-from som_torch.kernels.cpu.simd import FEATURES, SHORT, full, load_doubles, lowest, total, where
+from som_torch.kernels.cpu.simd import FEATURES, SHORT, full, lowest, total, where
 from som_torch.kernels.cpu.threads import Team, divide, run_parts
 
 COARSE, FINE = range(2)

@@ -4,24 +4,25 @@ from typing import Any
 
 import numpy as np
 
+from som_torch.kernels.cpu.access import load_wide
 from som_torch.kernels.cpu.codebook import Norm, measure, power_of_two, unfolded
 from som_torch.kernels.cpu.launch import Array, kernel, piece
 from som_torch.kernels.cpu.memory import empty
-from som_torch.kernels.cpu.simd import WIDE, load_wide, lowest, where
+from som_torch.kernels.cpu.simd import WIDE, lowest, where
 from som_torch.kernels.cpu.table import table_of
 from som_torch.kernels.cpu.tiles import has_winner, insert, roundoff
 
 
 @piece
 def _bound(distances: Array, ranks: int, lows: Array) -> tuple[float, float]:
-    """A distance within which `ranks` units lie, and the last finite one on the way there."""
+    """A distance within which `ranks` units lie, and a finite one of their size to scale by."""
     lows[:] = np.inf
     for unit in range(len(distances) // WIDE * WIDE, len(distances)):
         lows[unit % WIDE] = distances[unit]
     least = load_wide(lows, (0,))
     for first in range(0, len(distances) - WIDE + 1, WIDE):
         least = min(load_wide(distances, (first,)), least)
-    bound = finite = 0.0
+    bound = finite = 1e300
     for _ in range(ranks):
         bound = lowest(least)
         least, finite = where(least == bound, np.inf, least), bound if bound < np.inf else finite

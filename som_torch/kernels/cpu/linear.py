@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from som_torch.kernels.cpu.access import load, store
+from som_torch.kernels.cpu.fives import five_from, five_products
 from som_torch.kernels.cpu.launch import Array, as_array, kernel, piece
-from som_torch.kernels.cpu.simd import LANES, five_from, five_products, full, load, store, total
+from som_torch.kernels.cpu.simd import LANES, full, total
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 
 # Five vectors of this many columns stay in the first-level cache while rows stream past.
@@ -51,7 +53,7 @@ def _unit_totals(team: Team, x: Array, winners: Array, weights: Array, out: Any)
 
 
 def unit_totals(
-    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool
+    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool = False
 ) -> Tensor:
     rows = as_array(x)
     # The shape alone sets the slices, so the order of the sums is the same on any team.

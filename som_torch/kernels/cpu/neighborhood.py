@@ -7,20 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from som_torch.kernels.cpu.access import load, store
+from som_torch.kernels.cpu.fives import five_from, five_products
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.memory import empty, zeros
-from som_torch.kernels.cpu.simd import (
-    DOUBLES,
-    bits,
-    exp,
-    five_from,
-    five_products,
-    full,
-    load,
-    sqrt,
-    store,
-    where,
-)
+from som_torch.kernels.cpu.simd import DOUBLES, bits, exp, full, sqrt, where
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 from som_torch.kernels.reference import EDGE, MIN_MASS, MIN_SIGMA, separable
 

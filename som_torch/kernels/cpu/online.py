@@ -2,39 +2,38 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from som_torch.kernels.cpu.codebook import TINY, Norm, as_norm, fold, fold_present, unfolded
+from som_torch.kernels.cpu.access import (
+    load,
+    load_like,
+    load_line,
+    load_wide,
+    prefetch,
+    store,
+)
+from som_torch.kernels.cpu.codebook import Norm, as_norm, fold, unfolded
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.memory import empty, zeros
 from som_torch.kernels.cpu.neighborhood import influence
+from som_torch.kernels.cpu.screen import Screen, new_screen, sift
 from som_torch.kernels.cpu.simd import (
-    LANES,
     LINE_LANES,
     WIDE,
     bits,
     count_ones,
     full,
-    item,
     lanes_of,
-    load,
-    load_like,
-    load_line,
-    load_wide,
     lowest,
-    prefetch,
     sqrt,
-    store,
-    total,
     trailing_zeros,
     where,
 )
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
-from som_torch.kernels.cpu.tiles import roundoff
 
 # What a block of units holds after its weights. A lane without a unit has a penalty of inf.
 ROW, COL, INDEX, PENALTY = range(4)
@@ -63,67 +62,11 @@ def _block_distances(blocks: Array, block: int, sample: Array, p: Norm, angular:
     return size
 
 
-class Screen(NamedTuple):
-    """A float64 map in float32, which rules out most units at twice the speed."""
-
-    copies: Array
-    """``(groups, features, WIDE)``, with a zero feature to make them even, and then the penalty."""
-    sample: Array
-    sizes: Array
-
-
-@allocating_piece
-def _new_screen(groups: int, units: int, features: int) -> Screen:
-    even = features + features % 2
-    copies = zeros((groups, even + 1, WIDE), np.float32)
-    for unit in range(units, groups * WIDE):
-        copies[unit // WIDE, even, unit % WIDE] = np.inf
-    return Screen(copies, zeros(even + LANES, np.float32), empty(groups * WIDE, np.float32))
-
-
-@piece
-def _screen_sizes(screen: Screen, p: Norm) -> None:
-    (copies, sample, sizes), features = screen, screen.copies.shape[1] - 1
-    for group in range(len(copies)):
-        # Two sums, because each must wait for its last addition.
-        even = odd = load_wide(copies, (group, features, 0))
-        for k in range(0, features, 2):
-            first, second = full(even, item(sample, (k,))), full(even, item(sample, (k + 1,)))
-            even = fold_present(p, even, first - load_wide(copies, (group, k, 0)), first)
-            odd = fold_present(p, odd, second - load_wide(copies, (group, k + 1, 0)), second)
-        store(sizes, (group * WIDE,), max(even, odd) if p is not None and p > 2 else even + odd)
-
-
-@piece
-def _screen(screen: Screen, sample: Array, p: Norm) -> tuple[int, float, float]:
-    """The winner if it is certain or else -1, its size, and the most that a winner's can be."""
-    sizes, lengths = screen.sizes, full(screen.sample, TINY)
-    for k in range(0, len(sample), LANES):
-        values = load(screen.sample, (k,))
-        lengths = fold_present(p, lengths, values, values)
-    _screen_sizes(screen, p)
-    best = full(sizes, np.inf)
-    for unit in range(0, len(sizes), LANES):
-        best = min(load(sizes, (unit,)), best)
-    least = np.float64(lowest(best))
-    # Rounding the sample and a unit near it moves their distance by a share of its length.
-    reach = unfolded(p, least + TINY) * (1 + 2 * roundoff(len(sample)))
-    limit = fold(p, 0.0, reach + unfolded(p, np.float64(total(lengths))) * roundoff(0))
-    close = winner = 0
-    for first in range(0, len(sizes), WIDE):
-        group = load_wide(sizes, (first,))
-        equal = bits(group == least)
-        winner += (first + trailing_zeros(equal)) * (equal != 0)
-        close += count_ones(~bits(limit < group))
-    # The size is reported too, so it must be nearly right.
-    return winner if close == 1 and limit < least * 1.001 else -1, least, limit
-
-
 @piece
 def _winner(blocks: Array, screen: Screen, sample: Array, p: Norm, angular: bool) -> Any:
     extras, lanes, limit = len(sample), lanes_of(blocks), np.inf
     if len(screen.copies):
-        certain, size, limit = _screen(screen, sample, p)
+        certain, size, limit = sift(screen, sample, p)
         if certain >= 0:
             return certain, size
     best, winner = full(blocks, np.inf), full(blocks, 0)
@@ -154,6 +97,7 @@ def _pull_lanes(blocks: Array, copies: Array, unit: int, gain: Any, sample: Arra
 
 @piece
 def _move(blocks: Array, copies: Array, gains: Array, sample: Array, step: Any, p: Norm) -> None:
+    """Where a neighborhood covers little of a block, only the cache lines within it move."""
     extras, lanes, (at, lr, sigma, period, profile) = len(sample), lanes_of(blocks), step
     for block in range(len(blocks)):
         down = load(blocks, (block, extras + ROW, 0)) - at[0]
@@ -202,7 +146,7 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, p: Norm, out: Any)
         blocks[block, features + INDEX, lane] = unit
         blocks[block, features + PENALTY, lane] = 0 if unit < units else np.inf
     screened = weight.itemsize == 8 and count > 2 and not rule[2]
-    screen = _new_screen(-(-units // WIDE) if screened else 0, units, features)
+    screen = new_screen(-(-units // WIDE) if screened else 0, units, features)
 
     for index in range(start, stop):
         for unit in range(units):

@@ -12,23 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from som_torch.kernels.cpu.access import load, store
 from som_torch.kernels.cpu.codebook import FINE, Codebook, first_precision, fold, prepare
+from som_torch.kernels.cpu.fives import five_from, five_products
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.memory import empty, zeros
-from som_torch.kernels.cpu.simd import (
-    LANES,
-    bits,
-    exp,
-    five_from,
-    five_products,
-    full,
-    load,
-    lowest,
-    sqrt,
-    store,
-    total,
-    where,
-)
+from som_torch.kernels.cpu.simd import LANES, bits, exp, full, lowest, sqrt, total, where
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
 from som_torch.kernels.cpu.tiles import gives_up, new_scratch, search_tile
 

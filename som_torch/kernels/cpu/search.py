@@ -9,6 +9,7 @@ from torch import Tensor
 
 from som_torch.kernels import reference
 from som_torch.kernels.cpu import table
+from som_torch.kernels.cpu.access import load
 from som_torch.kernels.cpu.codebook import (
     FINE,
     Codebook,
@@ -20,11 +21,12 @@ from som_torch.kernels.cpu.codebook import (
     unfolded,
 )
 from som_torch.kernels.cpu.few_rows import search_few
+from som_torch.kernels.cpu.fives import fill_tile
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel
 from som_torch.kernels.cpu.memory import zeros
-from som_torch.kernels.cpu.simd import LANES, bits, load, trailing_zeros
+from som_torch.kernels.cpu.simd import LANES, bits, trailing_zeros
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
-from som_torch.kernels.cpu.tiles import fill_tile, gives_up, new_scratch, search_tile
+from som_torch.kernels.cpu.tiles import gives_up, new_scratch, search_tile
 
 # Insertion takes time in the square of the ranks; past this, sorting all distances is faster.
 MOST_RANKS = 32

@@ -6,20 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from som_torch.kernels.cpu.access import load, store
 from som_torch.kernels.cpu.codebook import Norm, as_norm, fold_in_any_order, measure, unfolded
+from som_torch.kernels.cpu.fives import fill_tile, five_from, five_norms
 from som_torch.kernels.cpu.launch import Array, allocating_piece, as_array, kernel, piece
 from som_torch.kernels.cpu.memory import empty, zeros
-from som_torch.kernels.cpu.simd import (
-    bits,
-    five_from,
-    lanes_of,
-    load,
-    sqrt,
-    store,
-    trailing_zeros,
-)
+from som_torch.kernels.cpu.simd import bits, lanes_of, sqrt, trailing_zeros
 from som_torch.kernels.cpu.threads import Team, current_team, divide, run_parts
-from som_torch.kernels.cpu.tiles import fill_tile, five_norms, has_winner
+from som_torch.kernels.cpu.tiles import has_winner
 
 # Rows that pass over each tile of units: enough to pay for filling it, and still in the cache.
 ROWS = 160

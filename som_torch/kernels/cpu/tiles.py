@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from som_torch.grid import MAX_UNITS
+from som_torch.kernels.cpu.access import item, load, store
 from som_torch.kernels.cpu.codebook import (
     COARSE,
     STEPS,
@@ -25,24 +26,17 @@ from som_torch.kernels.cpu.codebook import (
     fold_present,
     measure,
 )
+from som_torch.kernels.cpu.fives import five_norms, five_products
 from som_torch.kernels.cpu.launch import Array, allocating_piece, piece
-from som_torch.kernels.cpu.memory import LINE, empty
+from som_torch.kernels.cpu.memory import empty
 from som_torch.kernels.cpu.simd import (
-    BYTES,
     LANES,
     bits,
-    columns,
-    five_products,
     full,
-    item,
-    lanes_of,
     least,
-    load,
     paired,
-    prefetch,
     single,
     sqrt,
-    store,
     trailing_zeros,
     where,
 )
@@ -61,8 +55,9 @@ class Scratch(NamedTuple):
     rows: Array
     """The rows under a second look, each in one piece."""
     sizes: Array
+    """The measures of the `winners` that had a second look."""
     winners: Array
-    """``(ranks, LANES)``, and `sizes` are the measures of those that had a second look."""
+    """``(ranks, LANES)``"""
 
 
 @allocating_piece
@@ -83,22 +78,6 @@ def new_scratch(book: Codebook, ranks: int) -> Scratch:
         empty((ranks, LANES), np.float64),
         empty((ranks, LANES), np.float32),
     )
-
-
-@piece
-def fill_tile(x: Array, first: int, scale: Any, shift: Array, tile: Array) -> None:
-    """``x * scale - shift`` from row `first`, one a column. Past its end, the last row repeats."""
-    lanes, features = lanes_of(tile), x.shape[1]
-    side = lanes * LINE // BYTES
-    for lane in range(0, lanes, side):
-        for col in range(0, features, side):
-            square = columns(x, (first + lane, col), tile)
-            for k in range(side):
-                if col + k < features:
-                    store(tile, (col + k, lane), square[k] * scale - item(shift, (col + k,)))
-            # The same share of the next tile's rows, but in the order in which they are stored.
-            for line in range(0, side * side, LINE * lanes_of(x) // BYTES):
-                prefetch(x, (first + lanes + lane, col * side + line))
 
 
 @piece
@@ -180,42 +159,6 @@ def _score_by_products(book: Codebook, scratch: Scratch) -> Any:
 def roundoff(terms: int) -> float:
     """One float32 rounding for each term of a sum, and a few for the copies and for the bound."""
     return (terms + 8) * 2.0**-24
-
-
-@piece
-def _fold_pair(p: Norm, so_far: Any, values: Any, point: Any, tile_misses: bool) -> Any:
-    # Testing an operand and not the gap takes one comparison for many products.
-    return fold_present(p, so_far, values - point, values if tile_misses else full(values, point))
-
-
-@piece
-def _five_folds(p: Norm, tile: Array, points: Array, rows: Any, tile_misses: bool) -> Any:
-    r0, r1, r2, r3, r4 = rows
-    s0 = s1 = s2 = s3 = s4 = full(tile, 0)
-    for k in range(points.shape[1]):
-        values = load(tile, (k, 0))
-        s0 = _fold_pair(p, s0, values, item(points, (r0, k)), tile_misses)
-        s1 = _fold_pair(p, s1, values, item(points, (r1, k)), tile_misses)
-        s2 = _fold_pair(p, s2, values, item(points, (r2, k)), tile_misses)
-        s3 = _fold_pair(p, s3, values, item(points, (r3, k)), tile_misses)
-        s4 = _fold_pair(p, s4, values, item(points, (r4, k)), tile_misses)
-    return s0, s1, s2, s3, s4
-
-
-@piece
-def five_norms(p: Norm, tile: Array, points: Array, rows: Any, tile_misses: bool) -> Any:
-    """The `fold` of the gaps between each column of `tile` and five `rows` of `points`.
-
-    Values may be missing in the tile if `tile_misses`, and else in the points.
-    """
-    # With constants, each norm gets a loop of its own.
-    if p is None:
-        return _five_folds(None, tile, points, rows, tile_misses)
-    if p == 1:
-        return _five_folds(1.0, tile, points, rows, tile_misses)
-    if p == 2:
-        return _five_folds(2.0, tile, points, rows, tile_misses)
-    return _five_folds(np.inf, tile, points, rows, tile_misses)
 
 
 @piece
