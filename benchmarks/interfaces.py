@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
+from torch import Tensor
 
 import som_torch as st
 from benchmarks.memory import folder_job
@@ -46,7 +48,7 @@ def on_tables(rows: int, features: int, side: int) -> Work:
         yield f"`fit` rule={rule!r}", functools.partial(st.SOM2d(features, side).fit, x, rule=rule)
     for method in ("winners", "quantization_error", "topographic_error"):
         yield f"`{method}`", functools.partial(getattr(som, method), x)
-    for output in ("prototype", "distance", "soft", "threshold"):
+    for output in ("prototype", "triangle"):
         yield (
             f"forward, {output}",
             functools.partial(st.SOM2d(features, side, output=output).eval(), x),
@@ -58,6 +60,45 @@ def on_tables(rows: int, features: int, side: int) -> Work:
         "`plot.u_matrix`, saved",
         lambda: plot.u_matrix(som, Figure().subplots()).figure.savefig(os.devnull, format="png"),
     )
+
+
+def beside_torch(rows: int, features: int, side: int) -> Iterator[tuple[str, Any, Any]]:
+    """What no peer offers, against float32 torch, which cancels on data far from the origin."""
+    data = clustered(max(rows, 5000), features)
+    som = st.SOM2d(features, side).fit(data[:5000], epochs=5)
+    x, weight, upstream = data[:rows], som.weight, torch.rand(rows, side * side)
+
+    def layer(**options: str) -> st.SOM:
+        other = st.SOM2d(features, side, **options)
+        other.weight.copy_(weight)
+        return other.eval()
+
+    def soft(x: Tensor) -> Tensor:
+        return torch.cdist(x, weight).square().neg().softmax(1)
+
+    def with_gradient(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], None]:
+        return lambda x: forward(x.detach().requires_grad_()).backward(upstream)
+
+    pairs = {
+        "`top_k`, 10": (
+            lambda x: som.top_k(x, 10),
+            lambda x: torch.cdist(x, weight).topk(10, largest=False),
+        ),
+        "cosine winners": (layer(distance="cosine"), lambda x: (x @ F.normalize(weight).T).max(1)),
+        "Manhattan winners": (
+            layer(distance="manhattan"),
+            lambda x: torch.cdist(x, weight, 1).min(1),
+        ),
+        "distances": (layer(output="distance"), lambda x: torch.cdist(x, weight)),
+        "soft codes": (layer(output="soft"), soft),
+        "soft codes and their gradient": (with_gradient(layer(output="soft")), with_gradient(soft)),
+        "threshold codes": (
+            layer(output="threshold"),
+            lambda x: torch.cat([(p := x @ weight.T) - 0.25, -0.25 - p], 1).relu(),
+        ),
+    }
+    for name, (ours, plain) in pairs.items():
+        yield name, functools.partial(ours, x), functools.partial(plain, x)
 
 
 def on_images(count: int) -> Work:
@@ -100,6 +141,19 @@ def table(titles: list[str], columns: list[Work]) -> None:
         print_row([row[0][0], *map(duration, times)])
 
 
+def ratio_table(titles: list[str], columns: list[Iterator[tuple[str, Any, Any]]]) -> None:
+    print()
+    print_row(["", *titles], header=True)
+    for row in zip(*columns, strict=True):
+        races = (race({"som_torch": ours, "torch": plain}, 0.3) for _, ours, plain in row)
+        times = ([seconds for seconds, _ in result.values()] for result in races)
+        print_row([row[0][0], *(f"{duration(ours)}, {plain / ours:.1f}x" for ours, plain in times)])
+
+
+def titles_of(shapes: list[tuple[int, int, int]]) -> list[str]:
+    return [f"{rows:,} x {features}, {side * side} units" for rows, features, side in shapes]
+
+
 def processes() -> None:
     def python(*arguments: str, **environment: str) -> float:
         line, env = [sys.executable, *arguments], os.environ | environment
@@ -121,10 +175,9 @@ def processes() -> None:
 
 def main() -> None:
     shapes = [(700, 7, 10), (30_000, 100, 30)]
-    table(
-        [f"{r:,} x {f}, {s * s} units" for r, f, s in shapes],
-        [on_tables(*shape) for shape in shapes],
-    )
+    table(titles_of(shapes), [on_tables(*shape) for shape in shapes])
+    shapes = [(1, 100, 30), (64, 784, 20), (30_000, 100, 30)]
+    ratio_table(titles_of(shapes), [beside_torch(*shape) for shape in shapes])
     table(["1 image", "3,000 images"], [on_images(1), on_images(3000)])
     with tempfile.TemporaryDirectory() as root:
         jobs = [on_jobs(count, Path(root, str(count))) for count in (100, 3000)]
