@@ -28,7 +28,7 @@ def _by_blocks(
     check_images(images)
     sizes = None if sizes is None else check_sizes(sizes, images)
     step = block_rows(4 * math.prod(images.shape[1:]), images)
-    if torch.compiler.is_compiling() or len(images) <= step:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(images) <= step:
         return features(images, sizes)
     blocks = (slice(start, start + step) for start in range(0, len(images), step))
     return torch.cat([features(images[b], None if sizes is None else sizes[b]) for b in blocks])

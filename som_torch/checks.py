@@ -55,8 +55,11 @@ def check_images(images: Tensor) -> None:
 
 def all_finite(x: Tensor, allow_nan: bool = False) -> bool:
     """This waits for the device."""
+    if not x.is_floating_point():
+        return True
     # A finite sum proves the point in one cheap pass; one that overflows proves nothing.
-    if not x.is_floating_point() or math.isfinite((x.nansum() if allow_nan else x.sum()).item()):
+    # nansum would also drop the NaN that is left of inf - inf.
+    if math.isfinite((x.abs().nansum() if allow_nan else x.sum()).item()):
         return True
     return not _offenders(x, allow_nan).any()
 

@@ -48,7 +48,9 @@ def codes(
     # By blocks, the temporaries stay small: several times faster on a large batch.
     step = reference.block_rows(4 * len(weight), x)
     if torch.compiler.is_compiling() or len(x) <= step or (no_gradient and output == "distance"):
-        return _codes(output, x, weight, distance, parameter)
+        result = _codes(output, x, weight, distance, parameter)
+        # softmax and relu save their results for backward, and the caller may write to this one.
+        return result if no_gradient or output == "distance" else result.clone()
     parts = (_codes(output, block, weight, distance, parameter) for block in x.split(step))
     if not no_gradient:
         return torch.cat(list(parts))
@@ -85,10 +87,12 @@ def _codes(
 def _cancelling_rows(output: str, table: Tensor, temperature: float) -> Tensor:
     """Soft and triangle codes subtract distances, and for these rows float32 is too short."""
     if table.dtype == torch.float64:
-        return table.new_empty(0)
+        return table.new_empty(0, dtype=torch.int64)
     if output == "triangle":
+        # A largest code below 3% of the mean would be off by more than 1e-5 of itself.
         margin = (0.97 * table.mean(1) - table.amin(1)).nan_to_num_(0, 0)
     else:
+        # So would the softmax of exponents beyond 8 squared. Extreme ones leave float32's range.
         margin = (8 * math.sqrt(temperature) if 1e-30 < temperature < 1e30 else 0) - table.amin(1)
     return (margin <= 0).nonzero()[:, 0]
 

@@ -134,7 +134,7 @@ class Fit:
     def online(self, weight: Tensor) -> Iterator[Epoch]:
         # Small steps vanish in float32, and one flipped near-tie changes all that follows.
         maps = weight.to(widest(weight.device))[None]
-        size = max(1, min(self.steps, (1 << 19) // weight.shape[1]))
+        size = max(1, min(self.steps, (1 << 19) // (weight.shape[1] + 8)))
         done = 0
         while done < self.steps:
             error, before = Error(), done

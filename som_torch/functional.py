@@ -1,4 +1,4 @@
-"""The map's mathematics on tensors, over the kernels. It does not wait for the device."""
+"""The map's mathematics on tensors, over the kernels. Only `ranks` waits for the device."""
 
 import functools
 import math
@@ -106,14 +106,16 @@ def distances(x: Tensor, weight: Tensor, distance: Distance = EUCLIDEAN) -> Tens
         x = torch.where(usable, directions(torch.where(usable, x, 0)), math.nan)
         weight = directions(weight)
     if distance.p == 2 and _is_eager(x):
-        return reported(EuclideanDistances.apply(x, weight, distance.masked), distance)
+        # Backward reads its own copies: the caller may write to `x`, and the map may learn.
+        table = EuclideanDistances.apply(x.clone(), weight.clone(), distance.masked)
+        return reported(table, distance)
     return reported(reference.distances(x, weight, distance.p, distance.masked), distance)
 
 
 def ranks(x: Tensor, weight: Tensor, distance: Distance, k: int) -> Tensor:
     """The winners of all rows, then their second nearest units, and so on to the k-th, flat.
 
-    Raises `NoWinner` if a row has none, so this alone waits for the device.
+    Raises `NoWinner` if a row has none.
     """
     x, weight = _points(x, weight, distance)
     return kernels.ranks(x, weight, distance.p, distance.masked, k)

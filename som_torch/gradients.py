@@ -19,13 +19,14 @@ class EuclideanDistances(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, masked: bool) -> Tensor:
         table = kernels.distances(x, weight, 2.0, masked)
         center = reference.center_of(weight)
+        # The constant keeps the slopes of tiny data within float32.
         extent = torch.linalg.vector_norm(x - center, dim=1).add_(1e-20)
+        # Not so for a row with no winner, or very near a unit: then backward works in float64.
         ctx.regular, ctx.masked = bool((table.amin(1) * CANCELLATION > extent).all()), masked
-        # Copies, because the map may learn and the caller may write to the result.
         slopes = (
             table.reciprocal() if ctx.regular else table.double().reciprocal().nan_to_num_(0, 0)
         )
-        ctx.save_for_backward(x, weight.clone(), center.to(slopes.dtype), slopes)
+        ctx.save_for_backward(x, weight, center.to(slopes.dtype), slopes)
         return table
 
     @staticmethod

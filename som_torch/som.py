@@ -221,7 +221,7 @@ class SOM(FullPrecision):
     def _ranks(self, rows: Tensor, k: int) -> Tensor:
         """`functional.ranks`, in blocks."""
         try:
-            if rows.numel() <= BLOCK_VALUES:
+            if rows.numel() <= BLOCK_VALUES:  # splitting takes longer than a small search
                 return functional.ranks(rows, self.weight, self._metric, k)
             parts = rows.split(functional.search_rows(self.weight))
             found = [functional.ranks(part, self.weight, self._metric, k) for part in parts]

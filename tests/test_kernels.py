@@ -108,6 +108,11 @@ def test_float64_distances_at_any_scale(scale):
     np.testing.assert_allclose(table / scale, true_distances(x, weight), rtol=1e-12)
 
 
+def test_one_row_has_a_winner_when_all_its_distances_overflow():
+    weight = torch.tensor([[-3e307], [-2e307]], dtype=torch.float64).repeat(1, 64)
+    assert kernels.ranks(-weight[:1], weight, 2, False, 1).tolist() == [1]
+
+
 @pytest.mark.parametrize("features", [1, 2, 3, 4])
 def test_winners_among_crowded_points(features):
     """Many units lie within float32's error of the best score, in any groups and classes."""
@@ -167,6 +172,9 @@ def test_ties_go_to_the_lowest_index(device, seed, rows, features, units, p, mas
     table = true_distances(x, weight, p)
     assert winners.tolist() == table.argmin(1).tolist()
     np.testing.assert_allclose(distances.cpu(), table.min(1), rtol=1e-6)
+    k = 1 + seed % units
+    ranks = kernels.ranks(*moved(device, x, weight), p, masked, k).view(k, rows).T
+    assert ranks.tolist() == table.argsort(1, kind="stable")[:, :k].tolist()
 
 
 @given(

@@ -91,6 +91,19 @@ def test_distances_have_second_and_batched_derivatives_and_may_be_written_to():
     assert torch.autograd.gradgradcheck(som, x)
 
 
+@pytest.mark.parametrize("output", ["distance", "soft", "triangle", "threshold"])
+def test_backward_survives_writes_and_runs_each_hook_once(output):
+    som, x = SOM1d(3, 5, output=output).eval(), torch.rand(40, 3, requires_grad=True)
+    (expected,) = torch.autograd.grad(som(x).square().sum(), x)
+    for create_graph in (False, True):
+        hidden = x * 1
+        hidden.register_hook(lambda gradient: gradient / 4)
+        codes = som(hidden).mul_(2)
+        hidden.add_(1)
+        (found,) = torch.autograd.grad(codes.square().sum(), x, create_graph=create_graph)
+        torch.testing.assert_close(found, expected)
+
+
 def test_one_far_unit_spoils_neither_distances_nor_ranks():
     som, x = SOM1d(1, 70, output="distance").eval(), torch.tensor([[30.25]], requires_grad=True)
     som.weight.copy_(torch.arange(70.0)[:, None])[0] = 1e9

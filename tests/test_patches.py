@@ -222,6 +222,13 @@ def test_baselines_on_images_with_known_answers():
     torch.testing.assert_close(Icon(1, gray=True)(ramp), torch.tensor([[0.5]]))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_baseline_takes_any_batch(monkeypatch):
+    monkeypatch.setattr("som_torch.kernels.reference.BLOCK_VALUES", 1)
+    images = torch.rand(5, 3, 8, 8)
+    torch.testing.assert_close(torch.jit.trace(PHOG(), images[:2])(images), PHOG()(images))
+
+
 @pytest.mark.parametrize("baseline", [Icon(3), PHOG(), ColorHistogram()])
 @pytest.mark.parametrize("block", [1, 1 << 21])
 def test_baselines_ignore_padding(baseline, block, monkeypatch):

@@ -236,3 +236,10 @@ def test_bad_rows_are_named_and_change_nothing(method, x, message):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_inf_among_huge_and_missing_values_is_named():
+    x = torch.full((300, 40), -1e38)
+    x[0, 0], x[1, 1] = torch.inf, torch.nan
+    with pytest.raises(ValueError, match=r"got inf at index \(0, 0\)"):
+        SOM1d(40, 4, missing="mask").winners(x)

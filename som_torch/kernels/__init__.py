@@ -142,9 +142,12 @@ def directions(x: Tensor) -> Tensor:
 
 
 @_operation(
-    "unit_totals(Tensor x, Tensor winners, Tensor? sample_weight, int units, bool masked) -> Tensor"
+    "unit_totals(Tensor x, Tensor winners, Tensor? sample_weight, int units, bool masked=False)"
+    " -> Tensor"
 )
-def unit_totals(x: Tensor, _winners: Tensor, _weights: Any, units: int, masked: bool) -> Tensor:
+def unit_totals(
+    x: Tensor, _winners: Tensor, _weights: Any, units: int, masked: bool = False
+) -> Tensor:
     width = x.shape[1] + (x.shape[1] if masked else 1)
     return x.new_empty((units, width), dtype=reference.widest(x.device))
 

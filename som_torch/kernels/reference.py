@@ -182,7 +182,7 @@ def ranks(
 ) -> Tensor:
     """The winners of all rows, then their second nearest units, and so on to the k-th, flat.
 
-    Raises `NoWinner` for an unusable row, so this alone waits for the device.
+    Raises `NoWinner` for an unusable row, and waits for the device to find out.
     """
     winners = search(x, weight, p, masked, False)[0]
     if len(x) and winners.min() < 0:
@@ -192,8 +192,12 @@ def ranks(
     step, found = block_rows(4 * len(weight), weight), []
     units = weight.to(widest(x.device))
     for rows, best in zip(x.split(step), winners.split(step), strict=True):
-        table = measure(rows.to(units.dtype), units, p, masked)
-        found.append(table.scatter_(1, best[:, None], -1.0).topk(k, largest=False).indices)
+        table = measure(rows.to(units.dtype), units, p, masked).scatter_(1, best[:, None], -1.0)
+        least, order = table.topk(min(k + 1, len(units)), largest=False)
+        # topk orders ties as it likes.
+        tied = (least[:, 1:] == least[:, :-1]).any(1)
+        order[tied] = table[tied].argsort(stable=True)[:, : order.shape[1]]
+        found.append(order[:, :k])
     return torch.cat(found).T.flatten()
 
 
@@ -204,7 +208,7 @@ def power_of_two(peak: Tensor) -> Tensor:
 
 
 def unit_totals(
-    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool
+    x: Tensor, winners: Tensor, sample_weight: Tensor | None, units: int, masked: bool = False
 ) -> Tensor:
     """Each unit's sum of the rows that it won, then their count (one a feature if `masked`)."""
     x = x.to(widest(x.device))
