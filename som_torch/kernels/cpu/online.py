@@ -66,9 +66,9 @@ def _block_distances(blocks: Array, block: int, sample: Array, p: Norm, angular:
 def _winner(blocks: Array, screen: Screen, sample: Array, p: Norm, angular: bool) -> Any:
     extras, lanes, limit = len(sample), lanes_of(blocks), np.inf
     if len(screen.copies):
-        certain, size, limit = sift(screen, sample, p)
-        if certain >= 0:
-            return certain, size
+        certain, unit, size, limit = sift(screen, sample, p)
+        if certain:
+            return unit, size
     best, winner = full(blocks, np.inf), full(blocks, 0)
     for first in range(0, len(blocks), WIDE // lanes):
         near = ~bits(limit < load_wide(screen.sizes, (first * lanes,))) if limit < np.inf else -1

@@ -56,8 +56,8 @@ def _screen_sizes(screen: Screen, p: Norm) -> None:
 
 
 @piece
-def sift(screen: Screen, sample: Array, p: Norm) -> tuple[int, float, float]:
-    """The winner if it is certain or else -1, its size, and the most that a winner's can be."""
+def sift(screen: Screen, sample: Array, p: Norm) -> tuple[bool, int, float, float]:
+    """Whether the winner is certain, the winner, its size, and the most that one's size can be."""
     sizes, lengths = screen.sizes, full(screen.sample, TINY)
     for k in range(0, len(sample), LANES):
         values = load(screen.sample, (k,))
@@ -77,4 +77,4 @@ def sift(screen: Screen, sample: Array, p: Norm) -> tuple[int, float, float]:
         winner += (first + trailing_zeros(equal)) * (equal != 0)
         close += count_ones(~bits(limit < group))
     # The size is reported too, so it must be nearly right.
-    return winner if close == 1 and limit < least * 1.001 else -1, least, limit
+    return close == 1 and limit < least * 1.001, winner, least, limit
