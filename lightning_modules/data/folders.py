@@ -101,7 +101,8 @@ def store_images(
             f"the decoded images need {needed / 1e9:.1f} GB in {scratch}, which has "
             f"{free / 1e9:.1f} GB free; lower data.size"
         )
-    sizes = []
+    # Small tensors kept from each block can pin the heap, so that no freed block is used again.
+    sizes = torch.empty(len(files), 2, dtype=torch.int64)
     with (
         tempfile.TemporaryFile(dir=scratch) as file,
         tqdm(total=len(files), desc="Reading images", disable=not progress) as bar,
@@ -109,8 +110,8 @@ def store_images(
         for start in range(0, len(files), 512):
             images, own = decode_all(files[start : start + 512], image_format)
             file.write(images.contiguous().numpy().data)
-            sizes.append(own)
+            sizes[start : start + 512] = own
             bar.update(len(own))
         file.flush()
         store = np.memmap(file, np.uint8, "r+", shape=(len(files), *image_format))
-    return torch.from_numpy(store), torch.cat(sizes)
+    return torch.from_numpy(store), sizes
