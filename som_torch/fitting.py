@@ -134,19 +134,20 @@ class Fit:
     def online(self, weight: Tensor) -> Iterator[Epoch]:
         # Small steps vanish in float32, and one flipped near-tie changes all that follows.
         maps = weight.to(widest(weight.device))[None]
-        size = max(1, min(self.steps, (1 << 19) // (weight.shape[1] + 8)))
         done = 0
         while done < self.steps:
             error, before = Error(), done
-            for block in self.source.blocks(size, self.shuffle, self.generator):
-                rows, weights = block.take(slice(self.steps - done))
-                lr, sigma = self.schedule.at(torch.arange(len(rows), device=rows.device) + done)
+            for rows, order, weights in self.source.picks(self.shuffle, self.generator):
+                count = min(len(rows if order is None else order), self.steps - done)
+                rows, order = (rows[:count], None) if order is None else (rows, order[:count])
+                weights = None if weights is None else weights[:count]
+                lr, sigma = self.schedule.at(torch.arange(done, done + count, device=rows.device))
                 lr = lr if weights is None else lr * weights
                 maps, _, gaps = functional.scan(
-                    maps, rows[None], lr, sigma, self.grid, self.profile, self.distance
+                    maps, rows[None], lr, sigma, self.grid, self.profile, self.distance, order
                 )
                 error.add(gaps[0], weights, self.distance.masked)
-                done += len(rows)
+                done += count
                 if done == self.steps:
                     break
             if done == before:

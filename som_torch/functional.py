@@ -159,10 +159,12 @@ def scan(
     grid: Grid,
     profile: Profile,
     distance: Distance = EUCLIDEAN,
+    order: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sequential rule for ``(maps, steps, D)`` samples over ``(maps, units, D)`` weights.
 
-    Works in the dtype of `weight`. Returns the new weights, and each step's winner and distance.
+    An `order` picks the sample of each step. Works in the dtype of `weight`. Returns the new
+    weights, and each step's winner and distance.
     """
     scale: Tensor | None = None
     if samples.dtype == torch.float64 and samples.numel():
@@ -173,7 +175,14 @@ def scan(
     samples = samples.to(weight.device, None if samples.dtype == torch.float32 else weight.dtype)
     inputs = samples, *(tensor.to(weight) for tensor in (lr, sigma, places))
     weight, winners, norms = kernels.scan(
-        weight, *inputs, grid.period, list(profile), distance.p, distance.masked, distance.angular
+        weight,
+        *inputs,
+        grid.period,
+        list(profile),
+        distance.p,
+        distance.masked,
+        distance.angular,
+        order,
     )
     if scale is not None:
         weight, norms = weight / scale, norms if distance.angular else norms / scale

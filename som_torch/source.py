@@ -14,6 +14,8 @@ from som_torch.kernels.reference import block_rows, widest
 
 # Longer inputs are shuffled in interleaved slices, so that no permutation grows with them.
 SHUFFLE_ROWS = 1 << 20
+# Steps of the online rule in one call of its kernel.
+PICKS = 1 << 15
 
 
 class Block(NamedTuple):
@@ -39,6 +41,18 @@ def join(blocks: list[Block]) -> Block:
 def random_order(count: int, generator: torch.Generator | None) -> Tensor:
     device = None if generator is None else generator.device
     return torch.randperm(count, generator=generator, device=device).cpu()
+
+
+def _shuffled(count: int, size: int, generator: torch.Generator | None) -> Iterator[Tensor]:
+    """The numbers below `count` in a random order, `size` at a time."""
+    slices = -(-count // SHUFFLE_ROWS)
+    left = torch.empty(0, dtype=torch.int64)
+    for first in random_order(slices, generator).tolist():
+        order = first + slices * random_order(len(range(first, count, slices)), generator)
+        *whole, left = torch.cat([left, order]).split(size)
+        yield from whole
+    if len(left):
+        yield left
 
 
 def batches_of(data: Any) -> Iterable[Any] | None:
@@ -114,6 +128,23 @@ class Source:
         blocks = self._host_blocks(size, shuffle, generator)
         return self._prefetch(blocks) if self.device.type == "cuda" else map(self._place, blocks)
 
+    def picks(
+        self, shuffle: bool, generator: torch.Generator | None
+    ) -> Iterator[tuple[Tensor, Tensor | None, Tensor | None]]:
+        """One pass, as rows, the order in which to take them if any, and each taken row's weight.
+
+        A table that the kernels can read as it is saves copying its rows into their new order.
+        """
+        rows, weights = self.table
+        as_is = rows.dtype == torch.float32 and rows.is_cpu and rows.is_contiguous()
+        if shuffle and as_is and self.stream is None and self.device.type == "cpu":
+            for order in _shuffled(len(rows), PICKS, generator):
+                yield rows, order, None if weights is None else weights[order].cpu().double()
+            return
+        size = max(1, min(PICKS, 8 * PICKS // self.features))
+        for block in self.blocks(size, shuffle, generator):
+            yield block.rows, None, block.weights
+
     def _host_blocks(
         self, size: int | None, shuffle: bool, generator: torch.Generator | None
     ) -> Iterator[Block]:
@@ -126,14 +157,7 @@ class Source:
             for start in range(0, count, size):
                 yield self.table.take(slice(start, start + size))
             return
-        slices = -(-count // SHUFFLE_ROWS)
-        left = torch.empty(0, dtype=torch.int64)
-        for first in random_order(slices, generator).tolist():
-            order = first + slices * random_order(len(range(first, count, slices)), generator)
-            *whole, left = torch.cat([left, order]).split(size)
-            yield from map(self.table.gather, whole)
-        if len(left):
-            yield self.table.gather(left)
+        yield from map(self.table.gather, _shuffled(count, size, generator))
 
     def _place(self, block: Block) -> Block:
         rows, weights = block

@@ -50,7 +50,7 @@ def main():
     ):
         positions, rate = grid.positions(x.device).to(dtype), torch.rand(5, dtype=dtype)
         maps, samples = (torch.rand(1, n, features, dtype=dtype) for n in (grid.units, 5))
-        rule = grid.period, NEIGHBORHOODS["gaussian"], 2, False, angular
+        rule = grid.period, NEIGHBORHOODS["gaussian"], 2, False, angular, None
         online.scan(maps, samples, rate, rate, positions, *rule)
 
     def window(side, norm, projection):

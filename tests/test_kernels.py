@@ -363,7 +363,7 @@ def operations():
             grid.period,
             gaussian,
         ),
-        "scan": (*scanned, grid.period, gaussian, 2.0, False, False),
+        "scan": (*scanned, grid.period, gaussian, 2.0, False, False, torch.arange(9).flip(0)),
         "patch_counts": patches,
         "patch_codes": (*patches, "threshold", 0.1, False),
         "project": (x, weight),

@@ -98,6 +98,7 @@ def test_data_in_the_unit_range_keeps_weights_there():
 def test_working_memory_is_flat_in_the_rows(rule, monkeypatch):
     monkeypatch.setattr("som_torch.kernels.reference.BLOCK_VALUES", 1 << 16)
     monkeypatch.setattr("som_torch.source.SHUFFLE_ROWS", 1 << 14)
+    monkeypatch.setattr("som_torch.source.PICKS", 1 << 13)
     peaks = []
     for rows in (1 << 15, 1 << 15, 10 << 15):
         x = torch.rand(rows, 8)

@@ -243,3 +243,23 @@ def test_inf_among_huge_and_missing_values_is_named():
     x[0, 0], x[1, 1] = torch.inf, torch.nan
     with pytest.raises(ValueError, match=r"got inf at index \(0, 0\)"):
         SOM1d(40, 4, missing="mask").winners(x)
+
+
+def test_the_online_rule_takes_rows_in_one_order_whatever_their_layout(device, monkeypatch):
+    monkeypatch.setattr("som_torch.source.PICKS", 16)
+    x, shares, schedule = torch.rand(40, 9), torch.rand(40), Schedule.linear(70, 0.3, (2, 0))
+    maps = [
+        SOM1d(9, 7)
+        .to(device)
+        .fit(
+            rows,
+            rule="online",
+            schedule=schedule,
+            init=x[:7],
+            sample_weight=shares,
+            generator=torch.Generator().manual_seed(0),
+        )
+        for rows in (x, x.T.contiguous().T)
+    ]
+    assert torch.equal(maps[0].weight, maps[1].weight)
+    assert maps[0].history == pytest.approx(maps[1].history)

@@ -162,10 +162,11 @@ def pull(weight: Tensor, *_: Any) -> Tensor:
 
 @_operation(
     "scan(Tensor weight, Tensor samples, Tensor lr, Tensor sigma, Tensor positions, float[] period,"
-    " float[] profile, float p, bool masked, bool angular) -> (Tensor, Tensor, Tensor)"
+    " float[] profile, float p, bool masked, bool angular, Tensor? order)"
+    " -> (Tensor, Tensor, Tensor)"
 )
-def scan(weight: Tensor, samples: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    steps = samples.shape[:2]
+def scan(weight: Tensor, samples: Tensor, lr: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    steps = samples.shape[0], lr.shape[0]
     winners = samples.new_empty(steps, dtype=torch.int64)
     return weight.new_empty(weight.shape), winners, weight.new_empty(steps)
 

@@ -273,13 +273,15 @@ def scan(
     p: float,
     masked: bool,
     angular: bool,
+    order: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sequential rule: ``(maps, steps, D)`` samples over ``(maps, units, D)`` weights.
 
-    Samples may be narrower than the weights, and with `masked` hold NaN for a missing value.
-    Returns the new weights, and each step's winner and distance (between `directions` if
-    `angular`).
+    Samples may be narrower than the weights, and with `masked` hold NaN for a missing value. An
+    `order` picks the sample of each step. Returns the new weights, and each step's winner and
+    distance (between `directions` if `angular`).
     """
+    samples = samples if order is None else samples[:, order]
     weight = weight.clone(memory_format=torch.contiguous_format)
     winners = samples.new_empty(samples.shape[:2], dtype=torch.int64)
     distances = weight.new_empty(samples.shape[:2])

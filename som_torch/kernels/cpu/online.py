@@ -118,13 +118,14 @@ def _move(blocks: Array, copies: Array, gains: Array, sample: Array, step: Any, 
 
 @allocating_piece
 def _steps(blocks: Array, screen: Screen, inputs: Any, rule: Any, p: Norm, out: Any) -> None:
-    (samples, lr, sigma, positions), (period, profile, angular) = inputs, rule
+    (samples, order, lr, sigma, positions), (period, profile, angular) = inputs, rule
     sample, gains = empty(samples.shape[1], blocks.dtype), empty(blocks.shape[2], blocks.dtype)
-    for step in range(len(samples)):
+    for step in range(len(order)):
+        row, soon = samples[order[step]], order[min(step + 4, len(order) - 1)]
         for k in range(len(sample)):
-            sample[k], screen.sample[k] = samples[step, k], samples[step, k]
-        for k in range(0, len(sample), LINE_LANES):
-            prefetch(samples, (step + 4, k))
+            sample[k], screen.sample[k] = row[k], row[k]
+        for k in range(0, len(sample) + LINE_LANES, LINE_LANES):
+            prefetch(samples, (soon, k))
         winner, size = _winner(blocks, screen, sample, p, angular)
         out[0][step], out[1][step] = winner, unfolded(p, size)
         if lr[step]:
@@ -134,7 +135,7 @@ def _steps(blocks: Array, screen: Screen, inputs: Any, rule: Any, p: Norm, out: 
 
 @allocating_piece
 def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, p: Norm, out: Any) -> None:
-    weight, samples, lr, sigma, positions = inputs
+    weight, samples, order, lr, sigma, positions = inputs
     moved, winners, distances = out
     (_, units, features), lanes = weight.shape, lanes_of(weight)
     count = -(-units // lanes)
@@ -155,7 +156,10 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, p: Norm, out: Any)
                 blocks[block, k, lane] = weight[index, unit, k]
                 if screened:
                     screen.copies[unit // WIDE, k, unit % WIDE] = weight[index, unit, k]
-        steps, found = (samples[index], lr, sigma, positions), (winners[index], distances[index])
+        steps, found = (
+            (samples[index], order, lr, sigma, positions),
+            (winners[index], distances[index]),
+        )
         _steps(blocks, screen, steps, rule, p, found)
         for unit in range(units):
             block, lane = divmod(unit, lanes)
@@ -165,7 +169,7 @@ def _scan_maps(start: int, stop: int, inputs: Any, rule: Any, p: Norm, out: Any)
 
 @kernel
 def _scan(team: Team, inputs: Any, rule: Any, p: Norm, out: Any) -> None:
-    (maps, units, features), steps = inputs[0].shape, inputs[1].shape[1]
+    (maps, units, features), steps = inputs[0].shape, len(inputs[2])
     parts = divide(team, maps, steps * (4000 + 4.0 * units * features), 1)
     run_parts(_scan_maps, parts, (inputs, rule, p, out))
 
@@ -181,11 +185,13 @@ def scan(
     p: float,
     masked: bool,
     angular: bool,
+    order: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    steps = samples.shape[:2]
+    order = torch.arange(len(lr)) if order is None else order
+    steps = len(samples), len(order)
     moved, distances = weight.new_empty(weight.shape), weight.new_empty(steps)
     winners = samples.new_empty(steps, dtype=torch.int64)
-    inputs = tuple(map(as_array, (weight, samples, lr, sigma, positions)))
+    inputs = tuple(map(as_array, (weight, samples, order, lr, sigma, positions)))
     rule = tuple(map(float, period)), tuple(map(float, profile)), angular
     out = tuple(map(as_array, (moved, winners, distances)))
     _scan(current_team(), inputs, rule, as_norm(p, masked), out)

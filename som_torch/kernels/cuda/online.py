@@ -142,7 +142,9 @@ def scan(
     p: float,
     masked: bool,
     angular: bool,
+    order: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    samples = samples if order is None else samples[:, order]
     (maps, units, features), steps = weight.shape, samples.shape[1]
     moved = weight.clone(memory_format=torch.contiguous_format)
     winners, distances = (
