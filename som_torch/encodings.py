@@ -50,7 +50,7 @@ def codes(
     if torch.compiler.is_compiling() or len(x) <= step or (no_gradient and output == "distance"):
         result = _codes(output, x, weight, distance, parameter)
         # softmax and relu save their results for backward, and the caller may write to this one.
-        return result if no_gradient or output == "distance" else result.clone()
+        return result.clone() if result.requires_grad and output != "distance" else result
     parts = (_codes(output, block, weight, distance, parameter) for block in x.split(step))
     if not no_gradient:
         return torch.cat(list(parts))

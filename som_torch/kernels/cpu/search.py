@@ -30,6 +30,7 @@ from som_torch.kernels.cpu.tiles import gives_up, new_scratch, search_tile
 
 # Insertion takes time in the square of the ranks; past this, sorting all distances is faster.
 MOST_RANKS = 32
+# Room for no distances, made once because a small search would feel it.
 _NOTHING = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0)}
 
 
@@ -60,11 +61,12 @@ def _search_rows(start: int, stop: int, x: Array, book: Codebook, out: Any, flag
 def _search_many(team: Team, x: Array, weight: Array, p: Norm, masked: bool, out: Any) -> bool:
     parts = divide(team, len(x), (len(weight) + 32.0) * (x.shape[1] + 4), LANES)
     for precision in (first_precision(weight, p), FINE):
-        book, flags = prepare(team, weight, p, masked, precision), zeros((2, 1), np.bool_)
-        run_parts(_search_rows, parts, (x, book, out, (flags[0], flags[1])))
-        if not flags[0, 0]:
+        book = prepare(team, weight, p, masked, precision)
+        failed, lost = zeros(1, np.bool_), zeros(1, np.bool_)
+        run_parts(_search_rows, parts, (x, book, out, (failed, lost)))
+        if not failed[0]:
             break
-    return not flags[1, 0]
+    return not lost[0]
 
 
 def _search(x: Array, weight: Tensor, p: float, masked: bool, out: Any) -> bool:
